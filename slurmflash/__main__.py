@@ -1,0 +1,5 @@
+import sys
+
+from slurmflash.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,135 @@
+"""A node's workers in one generation: starting them, reading how they ended, and ending them."""
+
+import re
+import signal
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slurmflash.agent.console import Console
+from slurmflash.agent.logs import Logs
+from slurmflash.proc.command import Command
+from slurmflash.proc.output import Pump, Sink
+from slurmflash.proc.spawner import Child, Spawner
+from slurmflash.rendezvous.records import Failure, State
+from slurmflash.store.records import printable
+
+# What a worker dies of when another one has died, or when Slurm signals the whole job.
+_ECHO = re.compile(
+    r"Connection (reset|closed) by (remote )?peer|Broken pipe|gloo/transport|connectFullMesh|"
+    r"Dist(Network|Store)Error|ncclRemoteError|NCCL communicator was aborted|remote process exited|"
+    r"Watchdog caught collective|slurmflash\.errors\.(PeerError|Superseded)|killed by SIGTERM"
+)
+_LAST_OUTPUT_S = 0.05
+_CLEAN_UP_S = 1  # for a worker that has raised, to run its exit handlers
+_UNKILLABLE_S = 20
+
+
+@dataclass
+class Worker:
+    rank: int
+    child: Child
+    pump: Pump
+    log: str
+    failure: Failure | None = None
+
+
+class Crew:
+    def __init__(
+        self,
+        spawner: Spawner,
+        state: State,
+        node: str,
+        command: Command,
+        environments: Sequence[dict[str, str]],
+        store_listener: socket.socket | None,
+        logs: Logs,
+        console: Console,
+    ) -> None:
+        self.generation = state.generation
+        self.attempt = state.attempt
+        self.workers: list[Worker] = []
+        self._spawner = spawner
+        self._node = node
+        self._helpers: list[Child] = []
+        self._ending: float | None = None  # since when, by the wall clock of the children's reports
+        self._started = time.monotonic()
+        self._kill_at = 0.0
+        self._killed: set[int] = set()
+        if store_listener:
+            job = {"kind": "store", "target": "", "args": [], "env": {}, "title": "slurmflash: TCPStore"}
+            self._helpers.append(spawner.spawn(job, store_listener))
+            Pump(self._helpers[0].output, None, lambda line: console.say(line.decode(errors="replace")))
+        for env in environments:
+            rank = int(env["RANK"])
+            log = logs.path(state.attempt, rank)
+            job = {
+                "kind": command.kind,
+                "target": command.target,
+                "args": list(command.args),
+                "env": env | {"TORCHELASTIC_ERROR_FILE": log.removesuffix(".log") + ".error.json"},
+                "title": printable(f"{sys.executable} {command} [slurmflash rank {rank}]"),
+            }
+            child = spawner.spawn(job)
+            pump = Pump(child.output, Sink.file(log), console.for_rank(rank))
+            self.workers.append(Worker(rank, child, pump, logs.url(state.attempt, rank)))
+
+    @property
+    def age(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def finished(self) -> bool:
+        return self._ending is None and all(worker.child.status == 0 for worker in self.workers)
+
+    def failure(self) -> Failure | None:
+        """The first that is no echo, else the first. Deaths that we caused do not count."""
+        for worker in self.workers:
+            child = worker.child
+            ours = self._ending is not None and child.status in (-signal.SIGKILL, -signal.SIGTERM)
+            if child.failed_at and not worker.failure and not (ours and child.failed_at >= (self._ending or 0)):
+                worker.failure = self._describe(worker, child.failed_at)
+        failures = [worker.failure for worker in self.workers if worker.failure]
+        return min(failures, key=lambda failure: (failure.secondary, failure.time), default=None)
+
+    def end(self, grace: float) -> bool:
+        """SIGTERM, and SIGKILL after `grace`. Call it again until it returns True: all have gone."""
+        now = time.monotonic()
+        running = [worker.child for worker in self.workers if worker.child.status is None]
+        if self._ending is None:
+            self._ending, self._kill_at = time.time(), now + grace
+            if grace:
+                self._spawner.signal([child for child in running if not child.failed_at], signal.SIGTERM)
+        due = [c for c in running if now >= self._kill_at + (_CLEAN_UP_S if c.failed_at and not grace else 0)]
+        due += self._helpers if due or not running else []
+        if due := [child for child in due if child.id not in self._killed]:
+            self._killed.update(child.id for child in due)
+            self._spawner.signal(due, signal.SIGKILL)
+        return not running or now > self._kill_at + _UNKILLABLE_S
+
+    def survivors(self) -> list[int]:
+        """Pids that outlived SIGKILL, as in a stuck driver call."""
+        return [worker.child.pid for worker in self.workers if worker.child.status is None]
+
+    def drain(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for worker in self.workers:
+            worker.pump.finish(max(0, deadline - time.monotonic()))
+
+    def _describe(self, worker: Worker, when: float) -> Failure:
+        child = worker.child
+        details = child.details or worker.pump.tail(_LAST_OUTPUT_S if child.status is not None else 0.005)
+        # An exception speaks for itself. Of other output, only the end tells what the worker died of.
+        evidence = child.summary + ("" if child.details or "SIGKILL" in child.summary else details[-2000:])
+        return Failure(
+            generation=self.generation,
+            node=self._node,
+            rank=worker.rank,
+            time=when,
+            summary=printable(child.summary),
+            details=printable(details),
+            log=printable(worker.log),
+            secondary=bool(_ECHO.search(evidence)),
+        )

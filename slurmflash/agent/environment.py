@@ -1,0 +1,78 @@
+"""What workers find in their environment: all of torchrun's, with torch's meanings, and a little more."""
+
+import glob
+import os
+import socket
+from collections.abc import Mapping
+
+import msgspec
+
+from slurmflash.agent.job import Job
+from slurmflash.net import address
+from slurmflash.rendezvous.records import Member, State
+
+
+def count_gpus(env: Mapping[str, str]) -> int:
+    """Without loading CUDA, which the agent must not."""
+    for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"):
+        if name in env:
+            return sum(entry.strip() not in ("", "-1", "NoDevFiles") for entry in env[name].split(","))
+    if "SLURM_JOB_ID" in env:
+        return int(env.get("SLURM_GPUS_ON_NODE", 0))
+    return len(glob.glob("/dev/nvidia[0-9]*"))
+
+
+def common(job: Job, me: Member) -> dict[str, str]:
+    """What is the same in every attempt, and so is in place when the warm parent imports torch."""
+    env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    if me.workers > 1 or job.config.nodes.local > 1:
+        env["OMP_NUM_THREADS"] = "1"
+    interface = address.interfaces().get(me.address, "lo")
+    if me.address != address.resolve(socket.gethostname()):  # which is what gloo would use
+        env["GLOO_SOCKET_IFNAME"] = interface
+    env |= os.environ
+    if job.config.agent.interface or job.config.agent.address:
+        env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return env | job.config.worker.env
+
+
+def ranks_of(state: State) -> dict[Member, range]:
+    ranks, first = {}, 0
+    for member in state.members:
+        ranks[member] = range(first, first := first + member.workers)
+    return ranks
+
+
+def for_workers(job: Job, state: State, me: Member, run_id: str, keeper_socket: str) -> list[dict[str, str]]:
+    world_size = sum(member.workers for member in state.members)
+    shared = {
+        "GROUP_RANK": state.members.index(me),
+        "GROUP_WORLD_SIZE": len(state.members),
+        "LOCAL_WORLD_SIZE": me.workers,
+        "WORLD_SIZE": world_size,
+        "ROLE_WORLD_SIZE": world_size,
+        "ROLE_NAME": "default",
+        "MASTER_ADDR": state.members[0].address,
+        "MASTER_PORT": state.master_port,
+        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RESTART_COUNT": state.restarts,
+        "TORCHELASTIC_MAX_RESTARTS": job.policy.max_restarts,
+        "TORCHELASTIC_USE_AGENT_STORE": hosts_store(job),
+        "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
+        "SLURMFLASH_RUN_DIR": job.config.run.dir,
+        "SLURMFLASH_RUN_ID": run_id,
+        "SLURMFLASH_ATTEMPT": state.attempt,
+        "SLURMFLASH_NODE": me.name,
+        "SLURMFLASH_GENERATION": state.generation,
+        "SLURMFLASH_SOCKET": keeper_socket,
+        "SLURMFLASH_CKPT": msgspec.json.encode(job.config.ckpt).decode(),
+    }
+    return [
+        {name: str(value) for name, value in (shared | {"RANK": rank, "ROLE_RANK": rank, "LOCAL_RANK": local}).items()}
+        for local, rank in enumerate(ranks_of(state)[me])
+    ]
+
+
+def hosts_store(job: Job) -> bool:
+    """Whether node 0 runs torch's key-value store beside its workers. Otherwise rank 0 does."""
+    return job.config.worker.warm and job.command.kind != "program"

@@ -1,0 +1,114 @@
+"""What an agent sets up once: its names, sockets, checkpoint keeper and the parent of its workers."""
+
+import os
+import re
+import secrets
+import socket
+import time
+from collections.abc import Callable
+
+import filelock
+
+from slurmflash.agent import environment, identity
+from slurmflash.agent.console import Console
+from slurmflash.agent.job import Job
+from slurmflash.agent.logs import Logs
+from slurmflash.errors import UsageError
+from slurmflash.events import EventLog
+from slurmflash.net import address
+from slurmflash.net.server import Server
+from slurmflash.proc.spawner import Spawner
+from slurmflash.rendezvous.driver import Bell
+from slurmflash.rendezvous.records import Member, State
+from slurmflash.snapshot.home import Home, home_path
+from slurmflash.snapshot.keeper import Keeper
+from slurmflash.snapshot.model import Node as KeeperNode
+from slurmflash.snapshot.model import World
+from slurmflash.snapshot.peer_service import PeerService
+from slurmflash.snapshot.worker_service import WorkerService
+from slurmflash.store import open_store
+
+_CLOSE_S = 5
+
+
+def default_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+class Node:
+    def __init__(self, job: Job, name: str, changed: Callable[[], None]) -> None:
+        config = job.config
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise UsageError(f"agent.name must be letters, digits, '.', '-' and '_', not {name!r}")
+        self._job = job
+        self._changed = changed
+        path = home_path(config.ckpt.shm_dir, config.run.dir, name)
+        try:
+            self.home = Home(path)
+        except filelock.Timeout:
+            owner = f"{(path / 'owner').read_text()} on {socket.gethostname()}"
+            raise UsageError(f"{config.run.dir} is in use: its agent {name} is running as {owner}") from None
+        try:
+            self._set_up(name)
+        except BaseException:
+            self.home.leave(keep_slots=True)
+            raise
+
+    def _set_up(self, name: str) -> None:
+        job, config = self._job, self._job.config
+        own_address = address.choose(config.agent.address, config.agent.interface, alone=job.one_host)
+        listener = address.listen(own_address, config.agent.port)
+        self.bell = Bell(own_address, config.agent.port)
+        self.me = Member(
+            name=name,
+            incarnation=f"{int(time.time() * 1000):011x}{secrets.token_hex(3)}",
+            host=socket.gethostname(),
+            address=own_address,
+            port=listener.getsockname()[1],
+            bell=self.bell.port,
+            workers=config.worker.per_node or environment.count_gpus(os.environ) or 1,
+        )
+        self.store = open_store(config.run.dir, retry_for=config.rdzv.timeout)
+        self.logs = Logs(config, self.store, name)
+        self.console = Console(name, config.log.ranks, self.logs.agent_log, EventLog(self.store, name))
+        self._spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
+        self.run_id = identity.run_id(self.store)
+        self.keeper = Keeper(self.home, name, self.console.emit, self._changed)
+        self.keeper.peers.token = token = identity.token(self.store)
+        Server(listener, lambda: PeerService(self.keeper), lambda: token)
+        Server(self.keeper.local_listener(), lambda: WorkerService(self.keeper))
+        for swept in self.home.sweep():
+            self.console.emit("reclaimed", f"freed {swept}, which a dead job of yours left", path=str(swept))
+
+    def spawner(self) -> Spawner:
+        if not self._spawner.alive:
+            self._spawner = self._start_spawner()
+        return self._spawner
+
+    def enter(self, state: State) -> None:
+        """Tells the keeper who is in a generation."""
+        ranks = environment.ranks_of(state) if state.training else {}
+        nodes = tuple(
+            KeeperNode(name=member.name, address=member.address, port=member.port, ranks=tuple(ranks.get(member, ())))
+            for member in (*state.members, *state.spares)
+        )
+        self.keeper.enter(World(generation=state.generation, nodes=nodes, attempt=state.attempt))
+
+    def close(self, *, keep_slots: bool) -> None:
+        self._spawner.close()
+        self.home.leave(keep_slots=keep_slots)
+        if self.home.path.exists():
+            self.console.say(f"saves that may not be committed stay in {self.home.path} until your next job here")
+        self.console.close(_CLOSE_S)
+        self.logs.close(self.me.incarnation, _CLOSE_S)
+
+    def _start_spawner(self) -> Spawner:
+        command = self._job.command
+        return Spawner(
+            environment.common(self._job, self.me),
+            warm=environment.hosts_store(self._job),
+            preload=self._job.config.worker.preload,
+            script=command.target if command.kind == "script" else "",
+            emit=self.console.emit,
+            changed=self._changed,
+        )

@@ -1,0 +1,73 @@
+"""The job's news in words: its first line, each new state, and its last lines."""
+
+import textwrap
+
+from slurmflash.agent.job import Job
+from slurmflash.errors import Status
+from slurmflash.rendezvous.driver import newest_state
+from slurmflash.rendezvous.records import Outcome, Phase, State
+from slurmflash.snapshot import catalog
+from slurmflash.store import open_store
+
+_NAMED = 8
+_VERBS = {Status.FINISHED: "finished", Status.STOPPED: "stopped"}
+
+
+def opening(job: Job) -> str:
+    config = job.config
+    state = newest_state(open_store(config.run.dir))
+    if commit := last_commit(config.ckpt.dir):
+        return f"resuming the run in {config.run.dir}; its last commit is {commit}"
+    if state and state.attempt >= 0:
+        return f"resuming the run in {config.run.dir}, which has no commit in {config.ckpt.dir} yet"
+    return f"new run in {config.run.dir}; checkpoints go to {config.ckpt.dir}"
+
+
+def news(state: State) -> str:
+    cause = state.cause
+    if state.phase is Phase.RUNNING:
+        ranks = sum(member.workers for member in state.members)
+        text = f"attempt {state.attempt}: {_count(ranks, 'rank')} on {_names([m.name for m in state.members])}"
+        if state.spares:
+            text += f"; standing by: {_names([member.name for member in state.spares])}"
+        if cause.failure:
+            used = f"restart {state.failures} of {state.policy.max_restarts}"
+            return f"{cause.text} (log: {cause.failure.log}); {used}, {text}"
+        return text if cause.kind == "launch" else f"{cause.text}; {text}"
+    if state.phase is Phase.PAUSING:
+        return f"{cause.text}; the workers stop at their next save"
+    if state.phase is Phase.SAVING and not state.outcome:
+        return (
+            f"{cause.text}, which leaves fewer than {state.policy.least} nodes (nodes.min); persisting "
+            f"what is in memory, then waiting {state.policy.timeout:g} s (rdzv.timeout) for more"
+        )
+    return ""
+
+
+def closing(job: Job, outcome: Outcome, state: State | None, commit: str) -> str:
+    """It leads with the error that ended the job, and leaves out the errors which that one caused."""
+    text = ""
+    if state and (failure := state.cause.failure) and outcome.status == Status.FAILED:
+        details = textwrap.indent(failure.details.rstrip(), "    ")
+        text = f"first error: {failure}\n{details}\n    (whole log: {failure.log})\n".replace("\n\n", "\n", not details)
+    text += f"job {_VERBS.get(Status(outcome.status), 'failed')}: {outcome.text}"
+    if outcome.status != Status.USAGE:
+        if commit:
+            text += f"\nlast commit: {commit}"
+        if outcome.status != Status.FINISHED:
+            text += f"\nto resume, start it again with run.dir={job.config.run.dir}"
+    return text
+
+
+def last_commit(url: str) -> str:
+    store = open_store(url, retry_for=5, request_timeout=5)
+    commits = catalog.scan(store).commits
+    return store.url(catalog.step_folder(commits[-1].step)) if commits else ""
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _names(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")

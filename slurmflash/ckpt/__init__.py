@@ -1,0 +1,1 @@
+"""From a worker's state to a snapshot, and back."""

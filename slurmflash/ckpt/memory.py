@@ -1,0 +1,97 @@
+"""Slots as a worker sees them: mapped once, faulted in ahead of the copy, and pinned where CUDA is used."""
+
+import ctypes
+import math
+import mmap
+import threading
+import warnings
+import weakref
+from collections.abc import Collection, Sequence
+
+import torch
+
+_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23  # since Linux 5.14
+_STRIDE = 32 << 20  # the kernel locks the address space for each call, which training must not notice
+_libc = ctypes.CDLL(None, use_errno=True)  # unlike mmap.madvise, it releases the GIL
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+class Mapped:
+    def __init__(self, path: str) -> None:
+        with open(path, "r+b") as file:
+            self.buffer = mmap.mmap(file.fileno(), 0)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+        self.views: tuple[str, list[torch.Tensor]] = ("", [])  # for the arrangement with that token
+        self._lock = threading.Lock()
+        self._warm = False
+        self._pinned = False
+
+    def tensor(self, offset: int, dtype: torch.dtype, sizes: Sequence[int]) -> torch.Tensor:
+        if not (count := math.prod(sizes)):
+            return torch.empty(tuple(sizes), dtype=dtype, device="cpu")
+        return torch.frombuffer(self.buffer, dtype=dtype, count=count, offset=offset).view(tuple(sizes))
+
+    def populate(self, offset: int, length: int, advice: int = _MADV_POPULATE_READ) -> None:
+        """Where the kernel cannot, the copy takes the page faults."""
+        end = offset + length
+        for start in range(offset - offset % mmap.PAGESIZE, end, _STRIDE) if not self._warm else ():
+            if _libc.madvise(self.address + start, min(_STRIDE, end - start), advice):
+                return
+
+    def warm(self, device: torch.device | None) -> None:
+        """Readies all of it for writing, from `device` if that is a GPU."""
+        with self._lock:
+            self.populate(0, len(self.buffer), _MADV_POPULATE_WRITE)
+            self._warm = True
+            if device is not None and device.type == "cuda" and not self._pinned:
+                self._pinned = True
+                self._pin(device)
+
+    def _pin(self, device: torch.device) -> None:
+        runtime = torch.cuda.cudart()
+        with torch.cuda.device(device):  # else this thread would open a context on GPU 0
+            if error := int(runtime.cudaHostRegister(self.address, len(self.buffer), 1)):  # 1: for all devices
+                warnings.warn(f"slurmflash cannot pin a slot (CUDA error {error}); saves are slower", stacklevel=2)
+                _clear_cuda_error(device)
+                return
+        # The buffer is passed along to keep it mapped until then.
+        unpin = weakref.finalize(self, lambda at, _: runtime.cudaHostUnregister(at), self.address, self.buffer)
+        unpin.atexit = False
+
+
+def _clear_cuda_error(device: torch.device) -> None:
+    """CUDA reports a failed call once more, at the next kernel launch. Let that be ours."""
+    try:
+        torch.ones(1, device=device)
+    except RuntimeError:
+        return
+
+
+class Mappings:
+    def __init__(self) -> None:
+        self._mapped: dict[str, Mapped] = {}
+        self._lock = threading.Lock()
+
+    def __getitem__(self, path: str) -> Mapped:
+        with self._lock:
+            if path not in self._mapped:
+                self._mapped[path] = Mapped(path)
+            return self._mapped[path]
+
+    def keep(self, paths: Collection[str]) -> None:
+        """Drops the others, as a deleted slot's memory is freed only with its last mapping."""
+        with self._lock:
+            self._mapped = {path: mapped for path, mapped in self._mapped.items() if path in paths}
+
+
+def copy(targets: list[torch.Tensor], sources: list[torch.Tensor], devices: Collection[torch.device]) -> None:
+    """On this worker's threads. Copies to and from `devices` are queued, and waited for once."""
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources, non_blocking=bool(devices))
+    for device in devices:
+        torch.accelerator.current_stream(device).synchronize()
+
+
+def accelerators(tensors: Sequence[torch.Tensor]) -> list[torch.device]:
+    return list({tensor.device for tensor in tensors if not tensor.is_cpu})

@@ -1,0 +1,111 @@
+"""Takes a state apart into a JSON tree and a flat list of tensors. It runs at every save, so it is lean."""
+
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from slurmflash.ckpt import values
+from slurmflash.ckpt.objects import Parameters, Ranks, Replicated, stateful
+from slurmflash.errors import StateError
+from slurmflash.snapshot.index import TAG
+
+BUFFER: Ranks = ()  # stands in place of replicas for a buffer inside DDP
+_PLAIN = frozenset([int, float, str, bool, type(None)])
+_TENSOR = {TAG: "tensor"}
+_ARRAY = {TAG: "ndarray"}
+
+
+class Walk:
+    def __init__(self, state: Mapping[Any, Any], world_size: int, allow_pickle: bool) -> None:
+        if not isinstance(state, Mapping):
+            raise StateError(f'the state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
+        self.keys: list[str] = []
+        self.tensors: list[torch.Tensor] = []
+        self.replicas: list[Ranks | None] = []
+        self._world_size = world_size
+        self._allow_pickle = allow_pickle
+        self._parameters = Parameters(state)
+        try:
+            self.tree = self._mapping(state, "", None)
+        except RecursionError:
+            raise StateError("the state contains itself, or is nested too deeply") from None
+
+    def _node(self, node: Any, path: str, replicas: Ranks | None) -> Any:
+        kind = type(node)
+        if kind in _PLAIN:
+            return node
+        if isinstance(node, torch.Tensor):
+            self.keys.append(path)
+            self.tensors.append(node)
+            self.replicas.append(replicas)
+            return _TENSOR
+        if kind is Replicated:
+            return self._node(node.value, path, tuple(range(self._world_size)))
+        if kind is dict:
+            return self._mapping(node, path + ".", replicas)
+        if kind in (list, tuple, deque):
+            items = [
+                item if type(item) in _PLAIN else self._node(item, f"{path}.{position}", replicas)
+                for position, item in enumerate(node)
+            ]
+            if kind is deque:
+                return {TAG: "deque", "v": items, "maxlen": node.maxlen}
+            return items if kind is list else {TAG: "tuple", "v": items}
+        if kind in (set, frozenset):  # sorted, so that equal sets look equal on all ranks
+            return {TAG: kind.__name__, "v": [self._node(item, path, None) for item in sorted(node, key=repr)]}
+        if isinstance(node, nn.Module):
+            return self._module(node, path, replicas)
+        if isinstance(node, torch.optim.Optimizer):
+            return self._optimizer(node, path, replicas)
+        if stateful(node):
+            return self._node(node.state_dict(), path, replicas)
+        if isinstance(node, Mapping):
+            return self._mapping(node, path + ".", replicas)
+        if kind is np.ndarray and node.dtype.kind in "biufc" and node.dtype.isnative:
+            self._node(torch.from_numpy(np.require(node, requirements="CW")), path, replicas)
+            return _ARRAY
+        return values.encode(node, path, self._allow_pickle)
+
+    def _mapping(self, node: Mapping[Any, Any], prefix: str, replicas: Ranks | None) -> Any:
+        tree = {key: self._node(child, f"{prefix}{key}", replicas) for key, child in node.items()}
+        tag = type(node).__name__ if type(node) in (OrderedDict, Counter) else "dict"
+        if tag == "dict" and TAG not in tree and all(type(key) is str for key in tree):
+            return tree
+        return {TAG: tag, "v": [[self._key(key, prefix), child] for key, child in tree.items()]}
+
+    def _key(self, key: Any, prefix: str) -> Any:
+        if type(key) is tuple:
+            return {TAG: "tuple", "v": [self._key(part, prefix) for part in key]}
+        if type(key) is bytes:
+            return values.encode(key, prefix, False)
+        if type(key) not in _PLAIN:
+            raise StateError(f"cannot save {prefix}{key}: a key must be text, a number or a tuple of those")
+        return key
+
+    def _module(self, module: nn.Module, path: str, declared: Ranks | None) -> Any:
+        view = self._parameters.view(module)
+        tree = {}
+        for value, name, ranks in zip(view.state.values(), view.names, view.replicas, strict=True):
+            if ranks and not isinstance(value, nn.Parameter):
+                ranks = BUFFER
+            tree[name] = self._node(value, f"{path}.{name}", declared or ranks)
+        return tree
+
+    def _optimizer(self, optimizer: torch.optim.Optimizer, path: str, declared: Ranks | None) -> Any:
+        """In the form of `torch.distributed.checkpoint.state_dict.get_optimizer_state_dict`."""
+        saved = optimizer.state_dict()
+        if not {"state", "param_groups"} <= saved.keys():
+            return self._node(saved, path, declared)
+        numbers = [number for group in saved["param_groups"] for number in group["params"]]
+        named = dict(zip(numbers, self._parameters.of(optimizer), strict=True))
+        state = {}
+        for number, entry in sorted(saved["state"].items(), key=lambda pair: (pair[0] not in named, str(pair[0]))):
+            _, name, ranks = named.get(number, (None, str(number), None))
+            state[name] = self._node(entry, f"{path}.state.{name}", declared or ranks)
+        groups = [{**group, "params": [named[n][1] for n in group["params"]]} for group in saved["param_groups"]]
+        rest = {key: value for key, value in saved.items() if key != "state"} | {"param_groups": groups}
+        return {"state": state, **self._mapping(rest, path + ".", declared)}

@@ -1,0 +1,139 @@
+"""The path of `save`: lease a slot, copy into it, seal it. Also readies slots in the background."""
+
+import contextlib
+import json
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from slurmflash.ckpt import link, memory, shards
+from slurmflash.ckpt.layout import Arrangement, Layout, signature
+from slurmflash.ckpt.memory import Mapped, Mappings
+from slurmflash.ckpt.objects import Ranks
+from slurmflash.ckpt.walk import Walk
+from slurmflash.config.ckpt import Ckpt
+from slurmflash.errors import SlurmflashError
+from slurmflash.snapshot import index
+from slurmflash.snapshot.model import About, File, Seal, SnapshotId
+from slurmflash.snapshot.peers import QUICK_S
+from slurmflash.snapshot.worker_service import Lease, Opened
+
+_SLOTS = 3
+_INDEX_BYTES = 16 << 10  # the generators, and plain values
+_INDEX_BYTES_PER_TENSOR = 100
+_SLOW_COPY = 0.5e9  # bytes per second
+
+
+class Writer:
+    def __init__(self, connection: link.Link, settings: Ckpt, rank: int, about: About, mappings: Mappings):
+        self._link = connection
+        self._settings = settings
+        self._rank = rank
+        self._about = about
+        self._mappings = mappings
+        self._layout: Layout | None = None
+        self._prepared = 0  # the slot size that the background has been asked for
+        self._first_slot = threading.Event()
+        self._first_slot.set()
+
+    def save(
+        self, opened: Opened, serial: int, step: int, walk: Walk, generators: dict[str, Any] | None, persist: bool
+    ) -> bool:
+        """True if the worker is to park."""
+        call, layout = self._link.client.call, self._layout_for(walk)
+        sharers: Mapping[str, Ranks] = dict.fromkeys(layout.shared, (self._rank,))
+        if len(opened.neighbours) > 1:
+            # With a new group, a short wait for the neighbours is cheaper than copying their shares.
+            patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
+            sharers = call("share", dict[str, Ranks], QUICK_S, serial=serial, groups=[*sharers], patience=patience)
+        arranged = layout.arrange(sharers)
+        content = {"format": index.FORMAT, "files": layout.groups, "generators": generators, "state": walk.tree}
+        text = json.dumps(content, separators=(",", ":"), check_circular=False).encode()
+        size = arranged.size + len(text)
+
+        self._first_slot.wait(self._settings.timeout)
+        limit = self._settings.max_wait + self._settings.timeout
+        lease: Lease = call("lease", Lease, limit, serial=serial, step=step, size=size, persist=persist)
+        self._mappings.keep(lease.owned)
+        slot = self._mappings[lease.path]
+        sources = [walk.tensors[leaf] for leaf in arranged.leaves]
+        if layout.distributed:
+            sources = [shards.local(source) for source in sources]
+        devices = memory.accelerators(sources)
+        slot.warm(devices[0] if devices else None)
+        if lease.layout != arranged.token:
+            _frame(slot, arranged)
+        with torch.no_grad():
+            for position, row, rows in arranged.cuts:
+                sources[position] = sources[position].narrow(0, row, rows)
+        memory.copy(_views(slot, arranged), sources, devices)
+        slot.buffer[arranged.size : size] = text
+
+        own_index = File(name=index.index_name(self._rank), size=len(text), group="index", rank=self._rank)
+        seal = Seal(
+            history=opened.status.history,
+            id=SnapshotId(opened.status.attempt, serial, step),
+            about=self._about,
+            groups={**layout.groups, "index": len(self._about.ranks)},
+            files=(*arranged.files, own_index),
+            offsets=(*arranged.offsets, arranged.size),
+            rank=self._rank,
+            persist=lease.persist,
+        )
+        park = call("seal", bool, QUICK_S, seal=seal, layout=arranged.token)
+        self._prepare(size, devices)
+        return bool(park)
+
+    def expect(self, opened: Opened, walk: Walk) -> None:
+        """Readies the layout and the slots for a state that is going to be saved."""
+        layout = self._layout_for(walk)
+        here = set(opened.neighbours)
+        arranged = layout.arrange({g: tuple(r for r in ranks if r in here) for g, ranks in layout.holders.items()})
+        size = arranged.size + _INDEX_BYTES + _INDEX_BYTES_PER_TENSOR * len(walk.keys)
+        self._prepare(size, memory.accelerators(walk.tensors), first=True)
+
+    def _layout_for(self, walk: Walk) -> Layout:
+        if self._layout is None or self._layout.signature != signature(walk):
+            self._layout = Layout(walk, self._rank, self._about.ranks)
+        return self._layout
+
+    def _prepare(self, size: int, devices: list[torch.device], *, first: bool = False) -> None:
+        if size <= self._prepared:
+            return
+        self._prepared = size + _INDEX_BYTES
+        ready = threading.Event()
+        if first:
+            self._first_slot = ready
+
+        def prepare() -> None:
+            client = link.client_for(self._link.socket)
+            slots = {"url": self._settings.dir, "rank": self._rank, "size": size}
+            with contextlib.suppress(SlurmflashError, OSError):  # a save meets the same fault, and reports it
+                for count in range(1, _SLOTS + 1):
+                    for path in client.call("prepare", list[str], self._settings.timeout, **slots, count=count):
+                        self._mappings[path].warm(devices[0] if devices else None)
+                    ready.set()
+            ready.set()
+            client.close()
+
+        threading.Thread(target=prepare, name="slurmflash-prepare", daemon=True).start()
+
+
+def _frame(slot: Mapped, arranged: Arrangement) -> None:
+    for part, base in zip(arranged.parts, arranged.offsets, strict=True):
+        for offset, data in part.framed.framing:
+            slot.buffer[base + offset : base + offset + len(data)] = data
+
+
+def _views(slot: Mapped, arranged: Arrangement) -> list[torch.Tensor]:
+    if slot.views[0] != arranged.token:
+        with torch.inference_mode(False):
+            views = [
+                slot.tensor(base + start, piece.dtype, piece.box.sizes)
+                for part, base in zip(arranged.parts, arranged.offsets, strict=True)
+                for piece, start in zip(part.pieces, part.framed.starts, strict=True)
+            ]
+        slot.views = (arranged.token, views)
+    return slot.views[1]

@@ -1,0 +1,62 @@
+"""`slurmflash stop` and `slurmflash scale`: changing a running job, through its store alone."""
+
+import argparse
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from slurmflash.cli.common import Commands, command
+from slurmflash.errors import UsageError
+
+if TYPE_CHECKING:
+    from slurmflash.rendezvous.records import State
+
+_SCALE_EXAMPLES = """
+slurmflash scale runs/a 2             train on two nodes; the others stand by
+slurmflash scale runs/a --drain n3    swap n3 for a spare, or go on without it
+"""
+
+
+def add_to(commands: Commands) -> None:
+    stop = command(commands, "stop", "end a job at its next save, with a commit", "slurmflash stop runs/a")
+    stop.set_defaults(handler=_stop)
+    scale = command(commands, "scale", "resize a job at its next save", _SCALE_EXAMPLES)
+    scale.set_defaults(handler=_scale)
+    for parser in (stop, scale):
+        parser.add_argument("dir", metavar="RUN_DIR", help="a folder or s3://...")
+        parser.add_argument("--no-wait", action="store_true", help="return once the request is recorded")
+    scale.add_argument("size", nargs="?", type=int, metavar="N", help="the number of nodes to train on")
+    scale.add_argument("--drain", action="append", default=[], metavar="NODE", help="stop training on this node")
+    scale.add_argument("--undrain", action="append", default=[], metavar="NODE", help="allow it again")
+
+
+def _stop(arguments: argparse.Namespace) -> int:
+    from slurmflash.rendezvous import control
+
+    return _request(arguments, control.stop)
+
+
+def _scale(arguments: argparse.Namespace) -> int:
+    from slurmflash.rendezvous import control
+
+    if arguments.size is None and not arguments.drain and not arguments.undrain:
+        raise UsageError("give a number of nodes, --drain NODE or --undrain NODE")
+    return _request(
+        arguments, lambda state, here: control.scale(state, here, arguments.size, arguments.drain, arguments.undrain)
+    )
+
+
+def _request(arguments: argparse.Namespace, change: "Callable[[State, set[str]], State]") -> int:
+    from slurmflash.agent import story
+    from slurmflash.config.values import location
+    from slurmflash.errors import Status
+    from slurmflash.rendezvous import control
+    from slurmflash.store import open_store
+
+    store = open_store(location("RUN_DIR", arguments.dir), retry_for=10)
+    asked = control.request(store, change)
+    print(f"recorded: {asked.cause.text}", flush=True)
+    if arguments.no_wait:
+        return 0
+    state = control.await_effect(store, asked)
+    print(state.outcome.text if state.outcome else story.news(state))
+    return Status.FAILED if state.outcome and state.outcome.status == Status.FAILED else 0

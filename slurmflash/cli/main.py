@@ -1,0 +1,44 @@
+"""The `slurmflash` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from slurmflash.cli import ckpt, control, run
+from slurmflash.errors import SlurmflashError, Status, UsageError
+
+_ABOUT = """Keeps PyTorch training alive on Slurm and bare metal.
+
+exit status: 0 finished, 1 failed, 2 wrong usage or settings, 3 stopped and resumable"""
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser("slurmflash", description=_ABOUT, formatter_class=argparse.RawTextHelpFormatter)
+    commands = top.add_subparsers(required=True, metavar="COMMAND")
+    for module in (run, ckpt, control):
+        module.add_to(commands)
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    # What follows the first `--` is the script's, and argparse must not see it.
+    cut = words.index("--") if "--" in words else len(words)
+    arguments, unknown = parser().parse_known_args(words[:cut])
+    arguments.script = words[cut + 1 :]
+    try:
+        if unknown:
+            if not hasattr(arguments, "settings") or any(word.startswith("-") for word in unknown):
+                hint = "; settings are KEY=VALUE, and the script follows --" if hasattr(arguments, "settings") else ""
+                raise UsageError(f"unknown argument {unknown[0]}{hint}")
+            arguments.settings += unknown
+        return int(arguments.handler(arguments))
+    except SlurmflashError as error:
+        print(f"slurmflash: error: {error}", file=sys.stderr)
+        return Status.USAGE if isinstance(error, UsageError) else Status.FAILED
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return Status.FAILED
+    except KeyboardInterrupt:
+        return Status.STOPPED

@@ -1,0 +1,71 @@
+"""`slurmflash run`, and the files that ship with the package."""
+
+import argparse
+import importlib.util
+import os
+import sys
+
+from slurmflash.bundled import bundled
+from slurmflash.cli.common import Commands, command, settings_help
+from slurmflash.errors import UsageError
+
+_EXAMPLES = """
+slurmflash run worker.per_node=8 -- train.py --lr 3e-4     in a batch script: on all its nodes
+slurmflash run nodes.local=2 worker.per_node=2 -- train.py  two nodes on this machine
+slurmflash run run.dir=/shared/a nodes.max=4 -- -m train    on each of four hosts
+"""
+_BUNDLED = {"sbatch": "sbin/flashrun.sbatch", "example": "examples/train_gpt.py", "sbin": "sbin", "conf": "conf"}
+
+
+def add_to(commands: Commands) -> None:
+    usage = "slurmflash run [--config FILE] [KEY=VALUE ...] -- SCRIPT|-m MODULE|PROGRAM [ARGS ...]"
+    run = command(
+        commands, "run", "run a training script and keep it alive", _EXAMPLES, usage=usage, more=settings_help()
+    )
+    run.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    run.add_argument("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
+    run.add_argument("--example", action="store_true", help="without a script, run the bundled example")
+    run.set_defaults(handler=_run)
+
+    path = command(
+        commands, "path", "print where a bundled file is", 'sbatch -N4 "$(slurmflash path sbatch)" -- train.py'
+    )
+    path.add_argument("what", choices=_BUNDLED)
+    path.set_defaults(handler=lambda arguments: print(bundled(_BUNDLED[arguments.what])) or 0)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    from slurmflash.agent import launch
+    from slurmflash.config.load import load
+    from slurmflash.proc.command import parse
+    from slurmflash.slurm.allocation import Allocation
+
+    settings, words = arguments.settings, arguments.script
+    if stray := next((word for word in settings if "=" not in word), None):
+        raise UsageError(f"expected KEY=VALUE, not {stray!r}; put -- before the script")
+    example = arguments.example and not words
+    script = parse([str(bundled(_BUNDLED["example"]))] if example else words, settings)
+    if script.kind == "module":
+        _check_module(script.target)
+    allocation = Allocation.find(os.environ)
+    name = launch.default_run_name(script, allocation)
+    site = filter(None, [os.environ.get("SLURMFLASH_CONFIG")])
+    config = load(settings, files=[*site, *arguments.config], default_name=name)
+    job, prefixes = launch.plan(config, script, allocation)
+    if job.launch.reusable and job.policy.least > 1 and config.run.dir.endswith(name):
+        raise UsageError(
+            f"{job.policy.least} hosts can meet only in a run.dir that they share: set it, "
+            f"or try them on this machine with nodes.local={job.policy.least}"
+        )
+    return launch.start(job, prefixes, note="no script was given, so this is the bundled example" if example else "")
+
+
+def _check_module(name: str) -> None:
+    """Only the top-level package, as looking any deeper would run it."""
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = name.partition(".")[0] and importlib.util.find_spec(name.partition(".")[0])
+    finally:
+        del sys.path[0]
+    if not found:
+        raise UsageError(f"no module named {name} (in {os.getcwd()}, with {sys.executable})")

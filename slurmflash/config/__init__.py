@@ -1,0 +1,1 @@
+"""Typed settings. `schema` declares them; `load` reads them through Hydra, which only commands need."""

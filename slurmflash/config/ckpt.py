@@ -1,0 +1,37 @@
+"""The `ckpt.*` settings, which a Checkpointer also takes as arguments."""
+
+from dataclasses import dataclass, field
+
+from slurmflash.config.declare import duration, setting
+
+
+@dataclass(kw_only=True)
+class S3:
+    bucket: str = setting("", "The bucket for `ckpt.storage=s3`. Endpoint and keys come the usual AWS ways.")
+    prefix: str = setting("", "Where in the bucket. Default: the last part of `run.dir` and a hash of it.")
+
+
+@dataclass(kw_only=True)
+class Ckpt:
+    storage: str = setting(
+        "fs", "`fs` (or `nfs`) or `s3`. It picks the default `ckpt.dir`.", choices=("fs", "nfs", "s3")
+    )
+    dir: str = setting("", "A folder or `s3://...`. Default: `<run.dir>/checkpoints`, or in the bucket.")
+    keep: int = setting(3, "Commits to keep.", least=1)
+    shm_dir: str = setting("/dev/shm", "The node's shared memory.")
+    spill_dir: str = setting(
+        "",
+        "Where slots go that do not fit in shared memory. Default: in `ckpt.dir` if that is a folder, "
+        "else the temporary folder.",
+    )
+    mirrors: int = setting(1, "Peers that copy what only one node holds in memory; 0 for none.", least=0)
+    max_wait: float = setting(
+        600.0,
+        "How long `save(persist=True)` waits for the persist before it. Then it gives its own up, loudly.",
+        duration=True,
+        least=0,
+    )
+    saver_timeout: float = duration(300, "How long a saver may lag behind the others before it is named.")
+    retry_for: float = duration(120, "How long a failing storage request is tried again.")
+    timeout: float = duration(3600, "The longest that one persist or one load from storage may take.")
+    s3: S3 = field(default_factory=S3)

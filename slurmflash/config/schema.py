@@ -1,0 +1,127 @@
+"""The settings, with their types, defaults and meanings. Help and docs are generated from these."""
+
+from dataclasses import Field, dataclass, field, fields, is_dataclass
+from typing import Any, get_type_hints
+
+from slurmflash.config.ckpt import Ckpt
+from slurmflash.config.declare import duration, setting
+from slurmflash.errors import UsageError
+
+
+@dataclass(kw_only=True)
+class Run:
+    dir: str = setting(
+        "",
+        "The run's records: a shared folder or `s3://...`. The same `run.dir` resumes a run. "
+        "Default: `<run.root>/<run.name>`.",
+    )
+    root: str = setting("runs", "Where runs without a `run.dir` go.")
+    name: str = setting("", "Default: new for each job and array task, and stable across requeues.")
+    job: str = setting(
+        "",
+        "On bare metal, agents with the same value form one job, and others are refused while it lives. "
+        "Default: derived from the script's name and arguments.",
+    )
+
+
+@dataclass(kw_only=True)
+class Nodes:
+    min: int | None = setting(None, "Fewest nodes to train on. Default: `nodes.max`.", least=1)
+    max: int | None = setting(
+        None,
+        "Most nodes to train on; the others wait as spares. Default: the allocation or `nodes.local`, "
+        "less `nodes.spares`; on bare metal, `nodes.min` or 1.",
+        least=1,
+    )
+    unit: int = setting(1, "The number of training nodes is a multiple of this.", least=1)
+    spares: int = setting(0, "Nodes of the allocation to keep as warm spares.", least=0)
+    local: int = setting(0, "Start this many agents on this machine.", least=0)
+
+
+@dataclass(kw_only=True)
+class Agent:
+    name: str = setting("", "Default: Slurm's name for the node, or the host name.")
+    address: str = setting("", "Where peers reach this node. Default: found from the host name or routes.")
+    interface: str = setting("", "The network interface for the agent, gloo and NCCL, such as `ib0`.")
+    port: int = setting(0, "The agent's peer port. Default: any free one.", least=0)
+
+
+@dataclass(kw_only=True)
+class Worker:
+    per_node: int | None = setting(None, "Workers on each node. Default: its GPUs, else 1.", least=1)
+    warm: bool = setting(True, "Fork workers from a parent that has imported torch.")
+    preload: list[str] = setting([], "More modules for the warm parent to import, such as `[transformers]`.")
+    max_restarts: int = setting(
+        3,
+        "Restarts after failures in a row with no new highest saved step. For a script that never saves "
+        "through slurmflash, restarts in all.",
+        least=0,
+    )
+    resume_args: list[str] = setting(
+        [], "Appended to the script's arguments on later attempts, such as `'--resume last'`.", words=True
+    )
+    env: dict[str, str] = setting({}, "Variables for the workers: `worker.env.NCCL_DEBUG=INFO`.")
+    stop_grace: float = duration(
+        20, "When the job is stopped, the time from SIGTERM to SIGKILL for scripts with their own checkpoints."
+    )
+
+
+@dataclass(kw_only=True)
+class Rdzv:
+    dead_after: float = duration(30, "Silence before a node counts as dead.")
+    timeout: float = duration(600, "How long to wait for `nodes.min` nodes, or for a store that is needed.")
+    settle: float = duration(10, "At the start, with `nodes.min` nodes there, how long to wait for more.")
+    park_timeout: float = duration(
+        600, "To stop or resize, how long to wait for the next save before going on without it."
+    )
+
+
+@dataclass(kw_only=True)
+class Log:
+    ranks: str = setting("all", "Whose output reaches the console: `all`, `none`, or ranks such as `0,4-7`.")
+    dir: str = setting(
+        "",
+        "The folder for log files. Default: `<run.dir>/logs`. With `run.dir` on S3, a temporary folder "
+        "whose files are uploaded after each attempt.",
+    )
+
+
+@dataclass(kw_only=True)
+class Slurm:
+    srun_args: list[str] = setting([], "More options for each node's `srun`.", words=True)
+
+
+@dataclass(kw_only=True)
+class Config:
+    run: Run = field(default_factory=Run)
+    nodes: Nodes = field(default_factory=Nodes)
+    agent: Agent = field(default_factory=Agent)
+    worker: Worker = field(default_factory=Worker)
+    ckpt: Ckpt = field(default_factory=Ckpt)
+    rdzv: Rdzv = field(default_factory=Rdzv)
+    log: Log = field(default_factory=Log)
+    slurm: Slurm = field(default_factory=Slurm)
+
+
+def keys(group: Any = Config, prefix: str = "") -> dict[str, tuple[Any, "Field[Any]"]]:
+    """Each dotted key, with its type and declaration."""
+    found = {}
+    hints = get_type_hints(group)
+    for item in fields(group):
+        if is_dataclass(hints[item.name]):
+            found.update(keys(hints[item.name], f"{prefix}{item.name}."))
+        else:
+            found[prefix + item.name] = (hints[item.name], item)
+    return found
+
+
+def parse_ranks(text: str) -> list[range] | None:
+    """The ranks that `log.ranks` names; None for all."""
+    if text == "all":
+        return None
+    spans = [] if text == "none" else [part.strip().split("-") for part in text.strip("[]").split(",")]
+    if text == "[]":
+        return []
+    if not all(len(span) <= 2 and all(end.isdecimal() for end in span) for span in spans):
+        raise UsageError(f"log.ranks must be all, none, or ranks such as 0,4-7, not {text!r}")
+    return [range(int(span[0]), int(span[-1]) + 1) for span in spans]

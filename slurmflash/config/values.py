@@ -1,0 +1,110 @@
+"""Turns what a user typed into the value of a setting.
+
+Hydra's own override grammar rejects or rewrites text with spaces, `=`, `$` or brackets, and YAML reads
+`1:4` as 64. So each value is read by the type of its key, and text stays text.
+"""
+
+import difflib
+import math
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any, get_args, get_origin
+
+import yaml
+
+from slurmflash.config.schema import keys
+from slurmflash.errors import UsageError
+
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+KEYS = keys()
+
+
+def parse(key: str, raw: Any) -> tuple[str, Any]:
+    """The schema's key and the typed value. `raw` is text, or a list or mapping from a file."""
+    parent, _, name = key.rpartition(".")
+    if parent in KEYS and get_origin(KEYS[parent][0]) is dict:
+        key, raw = parent, {name: raw}
+    if key not in KEYS:
+        raise UsageError(f"unknown setting {key!r}; the nearest is {nearest(key)}")
+    kind, declared = KEYS[key]
+    rules = declared.metadata
+    try:
+        value = _convert(kind, raw, rules)
+    except (ValueError, KeyError, yaml.YAMLError):
+        raise UsageError(f"{key} must be {_describe(kind, rules)}, not {raw!r}") from None
+    if value is not None:
+        if "choices" in rules and value not in rules["choices"]:
+            raise UsageError(f"{key} must be one of {', '.join(rules['choices'])}, not {raw!r}")
+        if "least" in rules and value < rules["least"]:
+            raise UsageError(f"{key} must be at least {rules['least']}, not {raw}")
+        if "above" in rules and value <= rules["above"]:
+            raise UsageError(f"{key} must be above {rules['above']}, not {raw}")
+    return key, value
+
+
+def location(key: str, text: str) -> str:
+    """An absolute folder, or an s3:// URL without a final slash."""
+    scheme = re.match(r"(\w+)://", text)
+    if not scheme or scheme[1] == "file":
+        return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
+    if scheme[1] != "s3":
+        raise UsageError(f"{key} must be a folder or s3://BUCKET/..., not {text!r}")
+    if not text.removeprefix("s3://").partition("/")[0]:
+        raise UsageError(f"{key}={text} names no bucket")
+    return text.rstrip("/")
+
+
+def nearest(key: str) -> str:
+    same_name = [known for known in KEYS if known.endswith("." + key)]
+    return difflib.get_close_matches(key, same_name or KEYS, n=1, cutoff=0)[0]
+
+
+def _convert(kind: Any, raw: Any, rules: Mapping[str, Any]) -> Any:
+    if get_origin(kind) is list:
+        return [_convert(get_args(kind)[0], item, {}) for item in _items(raw, rules)]
+    if get_origin(kind) is dict:
+        pairs = yaml.load(raw, yaml.BaseLoader) if isinstance(raw, str) else raw
+        if not isinstance(pairs, dict):
+            raise ValueError
+        return {name: _convert(get_args(kind)[1], item, {}) for name, item in pairs.items()}
+    if isinstance(raw, list) and kind is str and all(str(item).isdecimal() for item in raw):
+        return ",".join(raw) or "none"  # ranks, which a file may give as a list
+    if not isinstance(raw, str):
+        raise ValueError
+    if type(None) in get_args(kind):
+        return None if raw in ("", "null", "auto") else _convert(get_args(kind)[0], raw, rules)
+    if kind is bool:
+        return _BOOLEANS[raw.lower()]
+    if kind is float:
+        match = re.fullmatch(r"(.*?)\s*(ms|s|m|h|d|)" if rules.get("duration") else r"(.*)()", raw)
+        if not match or not math.isfinite(number := float(match[1])):
+            raise ValueError
+        return number * _SECONDS[match[2]]
+    return kind(raw)
+
+
+def _items(raw: Any, rules: Mapping[str, Any]) -> list[Any]:
+    if isinstance(raw, str) and raw.startswith("[") and raw.endswith("]"):
+        raw = yaml.load(raw, yaml.BaseLoader)
+    if isinstance(raw, str):
+        return shlex.split(raw) if rules.get("words") else raw.replace(",", " ").split()
+    if not isinstance(raw, list):
+        raise ValueError
+    return raw
+
+
+def _describe(kind: Any, rules: Mapping[str, Any]) -> str:
+    if rules.get("duration"):
+        return "a duration such as 90, 90s, 10m or 2h"
+    names = {
+        list: "a list such as [a,b]",
+        dict: "a mapping such as {NAME: value}",
+        bool: "true or false",
+        float: "a number",
+        str: "text",
+    }
+    return names.get(get_origin(kind) or kind, "a whole number")

@@ -1,0 +1,1 @@
+"""Data order that survives a restart and a change of size."""

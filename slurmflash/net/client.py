@@ -1,0 +1,112 @@
+"""Makes calls to a `Server`."""
+
+import contextlib
+import hmac
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from slurmflash import errors
+from slurmflash.errors import PeerError, SlurmflashError
+from slurmflash.net import wire
+
+_CONNECT_S = 10
+
+
+@contextlib.contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """A name for a Unix socket that fits the limit of 108 bytes, however deep its folder lies."""
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)
+
+
+class Client:
+    """Safe for several threads: each call in progress has its own connection."""
+
+    def __init__(self, who: str, address: str | tuple[str, int], token: str = "") -> None:
+        self.who = who if isinstance(address, str) else f"{who} at {address[0]}:{address[1]}"
+        self._address = address
+        self._token = token
+        self._lock = threading.Lock()
+        self._idle: list[socket.socket] = []
+        self._busy: set[socket.socket] = set()
+        self._closed = False
+
+    def call(
+        self, name: str, returns: Any, timeout: float, /, *, into: memoryview | None = None, **arguments: Any
+    ) -> Any:
+        """Raises the callee's own error, or PeerError. A bulk reply goes `into` the given memory."""
+        try:
+            with self._connection(timeout) as connection:
+                connection.settimeout(timeout)
+                wire.send(connection, (name, arguments))
+                error, result = wire.receive(connection, tuple[str, msgspec.Raw])
+                if into is not None and not error:
+                    wire.receive_bulk(connection, into)
+        except TimeoutError:
+            raise PeerError(f"{self.who} did not answer `{name}` in time ({timeout:g} s at most)") from None
+        except (OSError, msgspec.DecodeError) as fault:
+            raise PeerError(f"no answer to `{name}` from {self.who}: {fault}") from None
+        if error:
+            raise getattr(errors, error, SlurmflashError)(msgspec.json.decode(result))
+        return msgspec.json.decode(result, type=returns)
+
+    def close(self) -> None:
+        """Also ends the calls in progress."""
+        with self._lock:
+            self._closed = True
+            for connection in [*self._idle, *self._busy]:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+        self.forget()
+
+    def forget(self) -> None:
+        """Drops this process's hold on the idle connections, as a forked child must."""
+        while self._idle:
+            self._idle.pop().close()
+
+    @contextlib.contextmanager
+    def _connection(self, timeout: float) -> Iterator[socket.socket]:
+        with self._lock:
+            connection = self._idle.pop() if self._idle else None
+        connection = connection or self._connect(min(timeout, _CONNECT_S))
+        try:
+            with self._lock:
+                if self._closed:
+                    raise ConnectionError("the connection was closed")
+                self._busy.add(connection)
+            yield connection
+        except BaseException:
+            with self._lock:
+                self._busy.discard(connection)
+            connection.close()
+            raise
+        with self._lock:
+            self._busy.discard(connection)
+            self._idle.append(connection)
+
+    def _connect(self, timeout: float) -> socket.socket:
+        with contextlib.ExitStack() as on_error:
+            if isinstance(self._address, str):
+                connection = on_error.enter_context(socket.socket(socket.AF_UNIX))
+                with short_path(self._address) as path:
+                    connection.connect(path)
+            else:
+                connection = on_error.enter_context(socket.create_connection(self._address, timeout))
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                challenge = wire.receive_exactly(connection, wire.NONCE)
+                nonce = secrets.token_bytes(wire.NONCE)
+                connection.sendall(wire.proof(self._token, b"caller", challenge) + nonce)
+                answer = wire.receive_exactly(connection, wire.NONCE)
+                if not hmac.compare_digest(answer, wire.proof(self._token, b"server", nonce)):
+                    raise ConnectionError("it does not hold this run's token")
+            on_error.pop_all()
+            return connection

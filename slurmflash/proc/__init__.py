@@ -1,0 +1,1 @@
+"""Starting, warming and ending workers, and carrying their output."""

@@ -1,0 +1,113 @@
+"""Carries workers' output to log files and the console. A reader that blocks never blocks a worker."""
+
+import contextlib
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import Callable
+
+_BACKLOG = 16 << 20
+_TAIL_LINES = 40
+_LONGEST_LINE = 64 << 10
+_PIPE_BUF = 4096
+
+
+class Sink:
+    """Writes on a thread of its own. Past a backlog of 16 MiB it drops text, and later says how much."""
+
+    def __init__(self, open_descriptor: Callable[[], int]) -> None:
+        self._open = open_descriptor
+        self._queue: deque[bytes] = deque()
+        self._size = self._dropped = 0
+        self._closing = False
+        self._lock = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="sink", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def file(cls, path: str) -> "Sink":
+        def open_file() -> int:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+        return cls(open_file)
+
+    def write(self, data: bytes) -> None:
+        with self._lock:
+            if self._size > _BACKLOG:
+                self._dropped += len(data)
+                return
+            if self._dropped:
+                data = b"[slurmflash] %d bytes of output were dropped here\n" % self._dropped + data
+                self._dropped = 0
+            self._queue.append(data)
+            self._size += len(data)
+            self._lock.notify()
+
+    def close(self, timeout: float) -> None:
+        with self._lock:
+            self._closing = True
+            self._lock.notify()
+        self._thread.join(timeout)
+
+    def _run(self) -> None:
+        descriptor = None
+        while True:
+            with self._lock:
+                self._lock.wait_for(lambda: self._queue or self._closing)
+                data = self._queue.popleft() if self._queue else None
+                # Agents may share a pipe, which keeps writes apart only up to this size.
+                while data and self._queue and len(data) + len(self._queue[0]) <= _PIPE_BUF:
+                    data += self._queue.popleft()
+                self._size -= len(data or b"")
+            try:
+                descriptor = self._open() if descriptor is None else descriptor
+                while data:
+                    data = data[os.write(descriptor, data) :]
+            except OSError:
+                with self._lock:
+                    self._dropped += len(data or b"")
+            if data is None:
+                break
+        if descriptor is not None:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+
+class Pump:
+    """Reads one worker's pipe to its end."""
+
+    def __init__(self, pipe: int, log: Sink | None, show: Callable[[bytes], None] | None) -> None:
+        self._tail: deque[bytes] = deque(maxlen=_TAIL_LINES)
+        self._log = log
+        self._thread = threading.Thread(target=self._run, args=(pipe, show), name="pump", daemon=True)
+        self._thread.start()
+
+    def tail(self, timeout: float) -> str:
+        """The last lines, once the pipe has ended or the time has passed."""
+        self._thread.join(timeout)
+        return b"\n".join(line[:1000] for line in self._tail.copy()).decode(errors="replace")
+
+    def finish(self, timeout: float) -> None:
+        self._thread.join(timeout)
+        if self._log:
+            self._log.close(timeout)
+
+    def _run(self, pipe: int, show: Callable[[bytes], None] | None) -> None:
+        rest = b""
+        with open(pipe, "rb", buffering=0) as reader:
+            while True:
+                data = reader.read(1 << 16)
+                if self._log and data:
+                    self._log.write(data)
+                *lines, rest = re.split(rb"\r\n|[\r\n]", rest + data)
+                if rest and (not data or len(rest) > _LONGEST_LINE):
+                    lines, rest = [*lines, rest], b""
+                self._tail.extend(lines)
+                for line in lines if show else ():
+                    show(line)  # type: ignore[misc]
+                if not data:
+                    break
+        if self._log:
+            self._log.close(0)

@@ -1,0 +1,98 @@
+"""Warms the parent of the workers, and judges whether forking it is safe."""
+
+import ast
+import contextlib
+import gc
+import importlib
+import os
+import random
+import re
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+
+# `import torch` is not enough: a first training step imports these, which takes longer than torch itself.
+_MODULES = (
+    "torch",
+    "torch._dynamo",
+    "torch.distributed",
+    "torch.utils.data",
+    "slurmflash.ckpt.checkpointer",
+    "slurmflash.ckpt.notice",
+    "slurmflash.data.accumulate",
+)
+_WHERE_PRESENT = ("torch.profiler._cupti_monitor", "torch.utils.serialization", "numpy.random")
+_READ_AT_IMPORT = re.compile(r"(PYTORCH|TORCH(?!_NCCL|_DISTRIBUTED|_HOME)|OMP|MKL|OPENBLAS)[A-Z]*_[A-Z_]+")
+_PROBE_S = 10
+
+
+def warm_up(preload: Sequence[str], script: str) -> str:
+    """Imports what workers will need. Returns why forking is unsafe, or nothing."""
+    if script and (variable := set_before_torch(script)):
+        return f"{script} sets {variable} before it imports torch (set it with worker.env.{variable} instead)"
+    gc.disable()
+    try:
+        for name in _MODULES:
+            importlib.import_module(name)
+        for name in _WHERE_PRESENT:
+            with contextlib.suppress(ImportError):
+                importlib.import_module(name)
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script)) if script else os.getcwd())
+        for name in preload:
+            importlib.import_module(name)
+        del sys.path[0]
+    except Exception as error:  # noqa: BLE001 (importing runs anyone's code; a cold worker shows the rest)
+        return f"importing {name} failed: {error!r}"
+    finally:
+        gc.freeze()  # or each worker's first collection would copy every page
+        gc.enable()
+    torch = sys.modules["torch"]
+    if torch.cuda.is_initialized() or torch.xpu.is_initialized():
+        return "a module in worker.preload has initialised the GPU"
+    if others := [thread.name for thread in threading.enumerate() if thread is not threading.main_thread()]:
+        return f"a module in worker.preload has started a thread ({others[0]})"
+    if preload and not _child_can_compute():
+        return "a module in worker.preload has run a parallel operation or probed the GPU"
+    return ""
+
+
+def set_before_torch(script: str) -> str:
+    """A variable that torch reads on import, and that the script means to set ahead of that."""
+    try:
+        with open(script, "rb") as file:
+            statements = ast.parse(file.read()).body
+    except (OSError, SyntaxError, ValueError):
+        return ""  # the worker reports it
+    for statement in statements:
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            continue
+        text = ast.unparse(statement)
+        if re.match(r"(from |import (.*, )?)torch\b", text):
+            break
+        if re.search(r"environ(\[.*\] =|\.setdefault|\.update)|putenv", text):
+            if match := _READ_AT_IMPORT.search(text):
+                return match[0]
+    return ""
+
+
+def reseed() -> None:
+    """A fresh process draws its seeds from the system, and so must a forked one."""
+    random.seed()
+    sys.modules["torch"].default_generator.seed()
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+
+
+def _child_can_compute() -> bool:
+    if not (pid := os.fork()):
+        signal.alarm(_PROBE_S)
+        torch = sys.modules["torch"]
+        try:
+            torch.ones(1 << 20).sum()
+            if torch.cuda.is_available():
+                torch.cuda.init()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0

@@ -1,0 +1,141 @@
+"""Carries out the requests of the decision code, against a real store, network and clock."""
+
+import contextlib
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from slurmflash.errors import StoreError
+from slurmflash.rendezvous.core import Local, Participant
+from slurmflash.rendezvous.log import Log
+from slurmflash.rendezvous.records import Member, Phase, State
+from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Request, Ring, Steps, Warn
+from slurmflash.store import Store
+
+T = TypeVar("T")
+_PING_S = 0.5
+_PROPOSALS = 20
+_LOOK, _WHO = b"look", b"who?"
+
+
+class Bell:
+    """A UDP port for hints. Nothing that arrives on it is believed, except that the sender is alive."""
+
+    def __init__(self, address: str, port: int = 0) -> None:
+        self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self._socket.bind((address, port))
+        self.port: int = self._socket.getsockname()[1]
+
+    def listen(self, me: Member, rung: Callable[[], None]) -> None:
+        def answer() -> None:
+            while True:
+                with contextlib.suppress(OSError):
+                    message, sender = self._socket.recvfrom(512)
+                    if message == _LOOK + me.id.encode():
+                        rung()
+                    elif message.startswith(_WHO):
+                        self._socket.sendto(b"1" if message == _WHO + me.id.encode() else b"0", sender)
+
+        threading.Thread(target=answer, name="bell", daemon=True).start()
+
+
+class Executor:
+    def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
+        self._store = store
+        self._warn = warn
+        self._pool = ThreadPoolExecutor(16, "rdzv")
+
+    def run(self, steps: Steps[T]) -> T:
+        try:
+            request = next(steps)
+            while True:
+                try:
+                    answer = self._answer(request)
+                except StoreError as error:
+                    request = steps.throw(error)
+                else:
+                    request = steps.send(answer)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+
+    def _answer(self, request: Request) -> Any:
+        match request:
+            case Clock():
+                return time.monotonic()
+            case Call(method, key, data):
+                return getattr(self._store, method)(key, *([] if data is None else [data]))
+            case Each(calls):
+                return list((map if len(calls) <= 4 else self._pool.map)(self._answer, calls))
+            case Ring(members):
+                with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
+                    for member in members:
+                        with contextlib.suppress(OSError):
+                            to = (member.address, member.bell)
+                            sender.sendto(_LOOK + member.id.encode(), socket.MSG_DONTWAIT, to)
+            case Ping(member):
+                return _ping(member)
+            case Warn(text):
+                self._warn(text)
+        return None
+
+
+def _ping(member: Member) -> bool | None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        try:
+            probe.connect((member.address, member.bell))
+            probe.send(_WHO + member.id.encode())
+            probe.settimeout(_PING_S)
+            return probe.recv(1) == b"1"
+        except ConnectionRefusedError:
+            return False
+        except OSError:
+            return None
+
+
+class Driver:
+    """Runs a participant on a thread of its own, so that a store that hangs holds up nothing else."""
+
+    def __init__(self, participant: Participant, executor: Executor, changed: Callable[[], None]) -> None:
+        self.local = Local()
+        self.last_round = time.monotonic()
+        self._participant = participant
+        self._executor = executor
+        self._changed = changed
+        self._wake = threading.Event()
+
+    def tell(self, local: Local) -> None:
+        if local != self.local:
+            self.local = local
+            self.wake()
+
+    def wake(self) -> None:
+        self._wake.set()
+
+    def run(self) -> None:
+        participant = self._participant
+        while not participant.verdict and not (participant.state and participant.state.phase is Phase.CLOSED):
+            self._wake.wait(max(0, participant.wake_at - time.monotonic()))
+            self._wake.clear()
+            before = (participant.state, participant.verdict, participant.away)
+            self._executor.run(participant.round(self.local))
+            if not participant.away:
+                self.last_round = time.monotonic()
+            if before != (participant.state, participant.verdict, participant.away):
+                self._changed()
+
+
+def newest_state(store: Store) -> State | None:
+    return Executor(store, lambda text: None).run(Log().look())
+
+
+def propose(store: Store, change: Callable[[State | None], State]) -> State:
+    """For commands: appends `change(newest)`, asking again if an agent gets in first."""
+    log, executor = Log(), Executor(store, lambda text: None)
+    for _ in range(_PROPOSALS):
+        proposal = change(executor.run(log.look()))
+        if executor.run(log.append(proposal, None)):
+            return proposal
+    raise StoreError(f"the job's state changed {_PROPOSALS} times in a row under this request; try again")

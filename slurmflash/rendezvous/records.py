@@ -1,0 +1,167 @@
+"""What agents write to each other under `<run.dir>/rdzv/`.
+
+log/<seq>.json              a `State`. Write-once, and complete, so that only the newest is needed
+marks/<seq>/<id>.<mark>     what one agent says in that state; see `Mark`
+beats/<id>                  a heartbeat counter
+"""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+from slurmflash.store.records import Record
+
+LOG = "rdzv/log"
+MARKS = "rdzv/marks"
+BEATS = "rdzv/beats"
+
+
+class Phase(StrEnum):
+    FORMING = "forming"  # workers are ended, and agents join the next generation
+    RUNNING = "running"
+    PAUSING = "pausing"  # still the same generation; workers park after their next save
+    SAVING = "saving"  # a generation without workers, which persists what is in memory
+    CLOSED = "closed"
+
+
+# FORMING may also follow any state of an earlier launch.
+NEXT_PHASES = {
+    Phase.FORMING: {Phase.FORMING, Phase.RUNNING, Phase.SAVING, Phase.CLOSED},
+    Phase.RUNNING: {Phase.FORMING, Phase.PAUSING, Phase.SAVING},
+    Phase.PAUSING: {Phase.FORMING, Phase.PAUSING, Phase.SAVING},
+    Phase.SAVING: {Phase.FORMING, Phase.CLOSED},
+    Phase.CLOSED: {Phase.FORMING},
+}
+
+
+class Mark(StrEnum):
+    JOIN = "join"  # holds a `Join`; the others are empty
+    GONE = "gone"  # written by a watcher: do not wait for this agent
+    WAITING = "waiting"  # this agent is no member, and would like to be
+    DONE = "done"  # this member's workers have all exited with 0
+
+
+class Member(Struct, frozen=True, kw_only=True):
+    """One life of one node's agent."""
+
+    name: str
+    incarnation: str  # sorts by starting time
+    host: str = ""
+    address: str = ""
+    port: int = 0  # the peer port
+    bell: int = 0  # the UDP port on which it is told to look at the store
+    workers: int = 1
+
+    @property
+    def id(self) -> str:
+        return f"{self.name}@{self.incarnation}"
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """One job on a run. A requeue is a new launch."""
+
+    id: str
+    owner: str = ""  # for people: "Slurm job 7 of ada"
+    reusable: bool = False  # on bare metal, the same command always has the same id
+    series: str = ""  # a Slurm job
+    turn: int = 0  # its requeues; a later turn begins only after the one before has ended
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    least: int
+    most: int
+    unit: int = 1
+    expected: tuple[str, ...] = ()  # the names of all nodes, where they are known in advance
+    max_restarts: int = 3
+    dead_after: float = 30
+    timeout: float = 600
+    settle: float = 10
+
+    @property
+    def tick(self) -> float:
+        return min(1.0, self.dead_after / 5)
+
+
+class Failure(Struct, frozen=True, kw_only=True):
+    generation: int
+    node: str
+    rank: int
+    time: float
+    summary: str
+    details: str = ""  # the traceback, or else the last output
+    log: str = ""
+    secondary: bool = False  # looks like the echo of a failure elsewhere
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} on {self.node} failed: {self.summary}"
+
+
+class Cause(Struct, frozen=True, kw_only=True):
+    """Why the last generation ended, or is about to."""
+
+    kind: Literal["launch", "failure", "lost", "resize", "stop", "finish"]
+    text: str
+    failure: Failure | None = None
+    nodes: tuple[str, ...] = ()
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    status: int
+    text: str
+
+
+class Join(Record, frozen=True, kw_only=True):
+    member: Member
+    master_port: int = 0  # in case it becomes node 0
+    failure: Failure | None = None
+    step: int | None = None  # the highest that a worker here has saved
+    checkpoints: bool = False  # a worker here has opened a Checkpointer
+    leaving: bool = False  # it lends its memory, but trains no more
+    stop: Outcome | None = None
+
+
+class State(Record, frozen=True, kw_only=True):
+    seq: int
+    phase: Phase
+    launch: Launch
+    policy: Policy
+    cause: Cause
+    by: Member | None = None  # the proposer; None for a command
+    outcome: Outcome | None = None  # once set, the launch is ending
+
+    # A generation is numbered by the record that began it, so that no number can ever be used twice.
+    generation: int = -1
+    members: tuple[Member, ...] = ()  # by group rank
+    spares: tuple[Member, ...] = ()
+    master_port: int = 0
+    seats: tuple[str, ...] = ()  # the members' names in the last generation that trained
+    flushed: bool = False  # since then, a saving generation has run...
+    saved: bool = False  # ...and succeeded, so memory may be freed
+    gone: tuple[str, ...] = ()  # ids that are not waited for
+    lost: tuple[str, ...] = ()  # names that left this launch and have not come back
+
+    size: int | None = None  # set by `slurmflash scale`, in place of policy.most
+    barred: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it). Names not to train on, and why
+
+    attempt: int = -1  # starts of workers in the whole run, from 0
+    restarts: int = -1  # the same, in this launch
+    failures: int = 0  # in a row, without a new highest step
+    best_step: int | None = None
+    checkpoints: bool = False  # the script uses a Checkpointer
+
+    @property
+    def target(self) -> int:
+        return self.size or self.policy.most
+
+    @property
+    def training(self) -> bool:
+        return self.phase in (Phase.RUNNING, Phase.PAUSING)
+
+
+def log_key(seq: int) -> str:
+    return f"{LOG}/{seq:08}.json"
+
+
+def mark_key(seq: int, agent_id: str, mark: Mark) -> str:
+    return f"{MARKS}/{seq}/{agent_id}.{mark}"

@@ -1,0 +1,210 @@
+"""Which state follows which. Pure functions: no file, process or clock.
+
+Every function returns a proposal. It counts only once it is the newest record of the log.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from slurmflash.errors import Status
+from slurmflash.rendezvous.records import (
+    NEXT_PHASES,
+    Cause,
+    Join,
+    Launch,
+    Member,
+    Outcome,
+    Phase,
+    Policy,
+    State,
+)
+
+_SPARE_TICKS = 3  # a live spare has looked at the log and joined by then
+
+
+@dataclass(frozen=True)
+class Roll:
+    """Who has answered in a forming state, as one proposer sees it."""
+
+    joins: Mapping[str, Join]  # by id
+    gone: Collection[str]
+    waiting: Collection[str]  # ids that stood by during the last generation
+    waited: float  # since the proposer saw the state
+    quiet: float  # since the last new join
+
+
+def follow(state: State, phase: Phase, **changes: Any) -> State:
+    if phase not in NEXT_PHASES[state.phase]:
+        raise ValueError(f"record {state.seq} is {state.phase}, which {phase} cannot follow")
+    return replace(state, seq=state.seq + 1, phase=phase, **changes)
+
+
+def begin(previous: State | None, launch: Launch, policy: Policy) -> State:
+    return State(
+        seq=previous.seq + 1 if previous else 0,
+        phase=Phase.FORMING,
+        launch=launch,
+        policy=policy,
+        cause=Cause(kind="launch", text=f"started by {launch.owner}"),
+        attempt=previous.attempt if previous else -1,
+    )
+
+
+def regroup(state: State, cause: Cause, *, gone: Sequence[str] = (), outcome: Outcome | None = None) -> State:
+    """Ends the generation now. An ending that is under way stays, with its cause."""
+    keeps_cause = state.outcome is not None
+    return follow(
+        state,
+        Phase.FORMING,
+        cause=state.cause if keeps_cause else cause,
+        gone=(*state.gone, *gone),
+        outcome=state.outcome or outcome,
+    )
+
+
+def pause(state: State, cause: Cause, **changes: Any) -> State:
+    """Ends the generation at the next save, or has a forming one start over with the changes."""
+    return follow(state, Phase.PAUSING if state.training else Phase.FORMING, cause=cause, **changes)
+
+
+def finish(state: State) -> State:
+    return follow(
+        state,
+        Phase.SAVING,
+        generation=state.seq + 1,
+        cause=Cause(kind="finish", text="all workers finished"),
+        outcome=Outcome(status=Status.FINISHED, text="all workers finished"),
+    )
+
+
+def after_saving(state: State, error: str) -> State:
+    if state.outcome is None:
+        return follow(state, Phase.FORMING, saved=not error, flushed=True)
+    if not error:
+        return follow(state, Phase.CLOSED, saved=True)
+    text = f"{state.outcome.text}, but the last checkpoint was not committed: {error}"
+    return follow(state, Phase.CLOSED, saved=False, outcome=Outcome(status=Status.FAILED, text=text))
+
+
+def size_for(state: State, nodes: int) -> int:
+    size = min(nodes, state.target)
+    return size - size % state.policy.unit
+
+
+def conclude(state: State, roll: Roll) -> State | None:
+    """What follows a forming state, or None while it is right to wait."""
+    policy = state.policy
+    present = {join.member.name: join for _, join in sorted(roll.joins.items())}  # the newest life of each
+    absent = [member for member in state.members if member.id not in roll.joins]
+    awaited = [m for m in absent if m.name not in present and m.id not in roll.gone and m.id not in state.gone]
+    if not present or (awaited and roll.waited < policy.timeout):
+        return None
+
+    state = _judge(state, list(present.values()), absent)
+    everyone = tuple(present[name].member for name in sorted(present, key=natural))
+    if state.outcome:
+        # A first generation, too, may find memory that a killed job left behind.
+        return _saving(state, everyone)
+
+    able = [m for m in everyone if not present[m.name].leaving and m.name not in state.barred]
+    size = size_for(state, len(able))
+    if _more_are_due(state, roll, len(present), size):
+        return None
+    if size >= min(policy.least, state.target):
+        members = _seat(state.seats, able, size)
+        seated = {member.name for member in members}
+        return follow(
+            state,
+            Phase.RUNNING,
+            generation=state.seq + 1,
+            members=members,
+            spares=tuple(member for member in everyone if member.name not in seated),
+            master_port=present[members[0].name].master_port,
+            seats=tuple(member.name for member in members),
+            flushed=False,
+            saved=False,
+            gone=(),
+            attempt=state.attempt + 1,
+            restarts=state.restarts + 1,
+        )
+    if state.seats and not state.flushed:
+        return _saving(state, everyone)
+    if roll.waited < policy.timeout:
+        return None
+    return follow(state, Phase.CLOSED, outcome=Outcome(status=Status.FAILED, text=shortfall(state, able)))
+
+
+def shortfall(state: State, able: Sequence[Member]) -> str:
+    here = [member.name for member in able]
+    missing = sorted({*state.policy.expected, *state.lost, *state.barred} - set(here), key=natural)
+    named = [f"{name} ({state.barred[name]})" if name in state.barred else name for name in missing]
+    return (
+        f"only {len(here)} of the {state.policy.least} nodes needed (nodes.min) came within "
+        f"{state.policy.timeout:g} s (rdzv.timeout); "
+        + (f"missing: {', '.join(named)}" if named else f"present: {', '.join(here)}")
+    )
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key that puts n2 before n10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _saving(state: State, everyone: tuple[Member, ...]) -> State:
+    return follow(state, Phase.SAVING, generation=state.seq + 1, members=everyone, spares=(), gone=())
+
+
+def _more_are_due(state: State, roll: Roll, present: int, size: int) -> bool:
+    policy = state.policy
+    if not state.seats:
+        expected = len(policy.expected) or policy.most
+        return present < expected and roll.quiet < policy.settle and roll.waited < policy.timeout
+    late = any(spare not in roll.joins for spare in [*roll.waiting, *(m.id for m in state.spares)])
+    return size < state.target and late and roll.waited < _SPARE_TICKS * policy.tick
+
+
+def _seat(seats: Sequence[str], able: Sequence[Member], size: int) -> tuple[Member, ...]:
+    """Survivors keep their group ranks where they can, so that their memory stays useful."""
+    by_name = {member.name: member for member in able}
+    kept = {index: by_name.pop(name) for index, name in enumerate(seats[:size]) if name in by_name}
+    trained = set(seats)
+    others = iter(sorted(by_name.values(), key=lambda member: member.name not in trained))
+    return tuple(kept.get(index) or next(others) for index in range(size))
+
+
+def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> State:
+    """Settles why the generation ended, now that everyone has reported, and what that costs."""
+    lost = tuple(member.name for member in absent)
+    here = {join.member.name for join in joins if not join.leaving}
+    state = replace(state, lost=tuple(sorted({*state.lost, *state.seats, *lost} - here, key=natural)))
+    best = max((step for step in [state.best_step, *(j.step for j in joins)] if step is not None), default=None)
+    state = replace(state, checkpoints=state.checkpoints or any(join.checkpoints for join in joins))
+    if best != state.best_step:
+        state = replace(state, best_step=best, failures=0)
+    if state.outcome:
+        return state
+    stop = next((join.stop for join in joins if join.stop), None)
+    if stop or not here:
+        stop = stop or Outcome(status=Status.STOPPED, text="all agents were told to stop")
+        return replace(state, cause=Cause(kind="stop", text=stop.text), outcome=stop)
+
+    # The report that ended the generation leads, unless it is an echo. Clocks only order the rest.
+    reports = [state.cause.failure, *sorted(filter(None, (j.failure for j in joins)), key=lambda f: f.time)]
+    failures = [failure for failure in reports if failure and failure.generation == state.generation]
+    first = min(failures, key=lambda failure: failure.secondary, default=None)
+    if lost and state.cause.kind != "launch":
+        back = all(name in here for name in lost)
+        text = f"the agent on {', '.join(lost)} was restarted" if back else f"lost {', '.join(lost)}"
+        return replace(state, cause=Cause(kind="lost", text=text, nodes=lost))
+    if first is None or (first.secondary and state.cause.kind != "failure"):
+        return state
+    state = replace(state, cause=Cause(kind="failure", text=str(first), failure=first), failures=state.failures + 1)
+    if state.failures <= state.policy.max_restarts:
+        return state
+    count = f"{state.failures} failures in a row without progress" if state.failures > 1 else "1 failure"
+    text = f"gave up after {count} (worker.max_restarts={state.policy.max_restarts})"
+    return replace(state, outcome=Outcome(status=Status.FAILED, text=text))

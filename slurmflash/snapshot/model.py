@@ -1,0 +1,124 @@
+"""The words that workers, keepers and storage share. A snapshot is a set of named files."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from slurmflash.store.records import Record
+
+PAGE = 4096  # files start on page boundaries of their slot, which direct I/O needs
+Name = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=200)]  # cannot point outside its folder
+Count = Annotated[int, Meta(ge=0)]
+
+
+class SnapshotId(Struct, frozen=True, order=True):
+    """Later is greater. `serial` counts the attempt's calls of `save` from 1, as a step may be saved twice."""
+
+    attempt: Count
+    serial: Count
+    step: Count
+
+
+class SessionKey(Struct, frozen=True, order=True):
+    """A start of the workers, and which of their openings of the folder it is."""
+
+    generation: int
+    opening: int
+
+
+class File(Struct, frozen=True, kw_only=True):
+    name: Name
+    size: Count
+    group: str
+    rank: Count  # a rank that will want it back
+    checksum: str = ""  # set when it is written
+
+
+class About(Struct, frozen=True, kw_only=True):
+    world_size: Annotated[int, Meta(ge=1)]
+    savers: tuple[Count, ...] | None = None  # None: all ranks
+    layout: str = "dcp"  # who derives the files that other loaders need; see `commits.PUBLISHERS`
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return tuple(range(self.world_size)) if self.savers is None else self.savers
+
+
+class Seal(Record, frozen=True, kw_only=True):
+    """What a slot holds. A snapshot is whole when every group that any seal names has all its files."""
+
+    history: str  # which life of the checkpoint folder; see `attempts`
+    id: SnapshotId
+    about: About
+    groups: dict[str, int]
+    files: tuple[File, ...]
+    offsets: tuple[int, ...]
+    rank: int | None = None  # None for a copy from a peer or from storage
+    persist: bool = False
+
+
+class Node(Struct, frozen=True, kw_only=True):
+    name: str
+    address: str
+    port: int
+    ranks: tuple[int, ...] = ()  # none for a spare, which may still lend its memory
+
+
+class World(Struct, frozen=True, kw_only=True):
+    generation: int
+    nodes: tuple[Node, ...]  # the first runs the hub
+    attempt: int = 0  # the agents' count, which the checkpoint folder's follows where it can
+    managed: bool = True  # agents will see to it that memory is persisted when workers fail
+
+
+class Status(Struct, frozen=True, kw_only=True):
+    """What the hub tells every shelf. Each number is a serial of the session's attempt."""
+
+    key: SessionKey
+    attempt: int
+    history: str
+    holds: tuple[SnapshotId, ...] = ()
+    mirror_holds: tuple[SnapshotId, ...] = ()  # the first to go when room is short
+    whole: int = 0  # the newest that is held on all ranks
+    seen: int = 0  # the newest that all ranks have saved
+    settled: int = 0  # no persist up to here is pending; -1 while one of an earlier attempt is
+    failure: str = ""  # of the last persist
+    problem: str = ""  # the savers disagree, or one is missing
+    echo: bool = False  # the problem may only be that another worker crashed
+    over: bool = False  # all savers have left, and all is persisted
+
+
+class Source(Struct, frozen=True, kw_only=True):
+    """A snapshot that is now whole in the memory of the job."""
+
+    id: SnapshotId
+    history: str
+    about: About
+    origin: Literal["memory", "storage"]
+    files: dict[str, File]
+    holders: dict[str, tuple[int, ...]]  # for each file, a few indexes into `nodes`
+    nodes: tuple[Node, ...]
+
+
+class Place(Struct, frozen=True):
+    path: str
+    offset: int
+    size: int
+    fetched: bool = False  # from another node
+
+
+def aligned(size: int, to: int = PAGE) -> int:
+    return -(-size // to) * to
+
+
+def human(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
+        size /= 1024
+    return f"{size:.1f} TiB"
+
+
+def name_ranks(ranks: "list[int] | tuple[int, ...]") -> str:
+    shown = ", ".join(map(str, ranks[:16])) + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
+    return f"rank {shown}" if len(ranks) == 1 else f"ranks {shown}"

@@ -1,0 +1,83 @@
+"""Slots: files in shared memory that outlive workers and agents. A seal beside one says what it holds."""
+
+import contextlib
+import mmap
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from slurmflash.errors import SlurmflashError
+from slurmflash.snapshot.home import remove_slot
+from slurmflash.snapshot.model import Seal
+from slurmflash.store.records import decode, encode
+
+
+@dataclass(eq=False)
+class Slot:
+    path: Path
+    size: int
+    spilled: bool = False
+    user: int | None = None  # the rank that has it mapped
+    seal: Seal | None = None
+    layout: str = ""  # the headers that are in place, which the same rank need not write again
+    pins: int = 0  # reads and writes in progress
+    used: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def create(cls, folder: Path, size: int, spill: str = "") -> "Slot":
+        """Reserves all its pages, because touching one that a full tmpfs cannot give is SIGBUS."""
+        path = folder / f"{secrets.token_hex(6)}.slot"
+        target = Path(spill, f".slurmflash-{path.name}") if spill else path
+        try:
+            if spill:
+                path.symlink_to(target)
+            descriptor = os.open(target, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            try:
+                os.posix_fallocate(descriptor, 0, size)
+            finally:
+                os.close(descriptor)
+        except OSError:
+            remove_slot(path)
+            raise
+        return cls(path, size, spilled=bool(spill))
+
+    @classmethod
+    def find(cls, folder: Path) -> Iterator["Slot"]:
+        """What an earlier keeper left."""
+        for path in folder.glob("*.slot"):
+            try:
+                seal = decode(Seal, path.with_suffix(".seal").read_bytes(), str(path))
+                size = path.stat().st_size
+                if any(at + file.size > size for at, file in zip(seal.offsets, seal.files, strict=True)):
+                    raise ValueError("cut short")
+            except (OSError, ValueError, SlurmflashError):  # it was being written
+                cls(path, 0).delete()
+            else:
+                yield cls(path, size, spilled=path.is_symlink(), user=seal.rank, seal=seal)
+
+    def set_seal(self, seal: Seal | None) -> None:
+        self.seal = None
+        self.used = time.monotonic()
+        if seal:
+            self.path.with_suffix(".seal").write_bytes(encode(seal))  # a torn one is no valid JSON
+            self.seal = seal
+        else:
+            self.path.with_suffix(".seal").unlink(missing_ok=True)
+
+    def delete(self) -> None:
+        self.set_seal(None)
+        remove_slot(self.path)
+
+    @contextlib.contextmanager
+    def view(self, offset: int, size: int) -> Iterator[memoryview]:
+        """Mapped only for the moment, so that slots do not count as the agent's own memory."""
+        if not size:
+            yield memoryview(bytearray())
+            return
+        skip = offset % mmap.ALLOCATIONGRANULARITY
+        with open(self.path, "r+b") as file:
+            mapped = mmap.mmap(file.fileno(), skip + size, offset=offset - skip)
+        yield memoryview(mapped)[skip:]  # unmapped with its last view, which a traceback may still hold

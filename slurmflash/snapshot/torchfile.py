@@ -1,0 +1,113 @@
+"""Writes the bytes of `torch.save` and of pickled torch classes, without torch.
+
+That spares each commit a helper process and its import of torch. The forms are those that torch itself
+writes, which it must go on reading. Tests read them back with stock torch.
+"""
+
+import pickle
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+_ALIGNMENT = 64
+_IN_EXTRA = 0xFFFFFFFF
+
+
+@dataclass(frozen=True)
+class Global:
+    module: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Global
+    arguments: tuple[Any, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    kind: Global
+    state: Any
+
+
+@dataclass(frozen=True)
+class _Persistent:
+    id: tuple[Any, ...]
+
+
+def dumps(value: Any) -> bytes:
+    return b"".join([pickle.PROTO + b"\x02", *_opcodes(value), pickle.STOP])
+
+
+def size(extents: tuple[int, ...]) -> Call:
+    return Call(Global("torch", "Size"), (extents,))
+
+
+def saved(value: Any) -> bytes:
+    """A file from which `torch.load` gives `value`."""
+    return b"".join(_archive(dumps(value), None))
+
+
+@lru_cache(maxsize=4096)
+def frame(dtype: str, sizes: tuple[int, ...], length: int) -> tuple[bytes, bytes]:
+    """What goes before and after a tensor's raw bytes to make a file of `torch.save`.
+
+    The archive's CRC of those bytes is left 0. torch never checks it, and the whole file has a checksum.
+    """
+    strides, stride = [], 1
+    for extent in reversed(sizes):
+        strides.append(stride)
+        stride *= max(extent, 1)
+    storage = _Persistent(("storage", Global("torch.storage", "UntypedStorage"), "0", "cpu", length))
+    hooks = Call(Global("collections", "OrderedDict"), ())
+    arguments = (storage, 0, sizes, tuple(reversed(strides)), False, hooks, Global("torch", dtype))
+    return _archive(dumps(Call(Global("torch._utils", "_rebuild_tensor_v3"), arguments)), length)
+
+
+def _opcodes(value: Any) -> Iterator[bytes]:
+    kind = type(value)
+    if kind is Global:
+        yield pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
+    elif kind is Call:
+        yield from (*_opcodes(value.function), *_opcodes(value.arguments), pickle.REDUCE)
+    elif kind is Instance:
+        yield from (*_opcodes(value.kind), pickle.EMPTY_TUPLE, pickle.NEWOBJ, *_opcodes(value.state), pickle.BUILD)
+    elif kind is _Persistent:
+        yield from (*_opcodes(value.id), pickle.BINPERSID)
+    elif kind in (tuple, list, dict):
+        yield {tuple: b"", list: pickle.EMPTY_LIST, dict: pickle.EMPTY_DICT}[kind] + pickle.MARK
+        for item in value:
+            yield from _opcodes(item)
+            if kind is dict:
+                yield from _opcodes(value[item])
+        yield {tuple: pickle.TUPLE, list: pickle.APPENDS, dict: pickle.SETITEMS}[kind]
+    elif isinstance(value, dict):
+        yield from _opcodes(Call(Global(kind.__module__, kind.__name__), (dict(value),)))
+    else:
+        yield pickle.dumps(value, 2)[2:-1]
+
+
+def _archive(pickled: bytes, payload: int | None) -> tuple[bytes, bytes]:
+    """A zip archive in two halves, with a gap for `payload` bytes. It is ZIP64, so any size will do."""
+    members = [("data.pkl", pickled), ("byteorder", b"little"), ("version", b"3\n")]
+    head, directory = bytearray(), bytearray()
+    entries = [(name, data, len(data)) for name, data in members]
+    entries += [] if payload is None else [("data/0", b"", payload)]
+    for name, data, length in entries:
+        path, at = f"archive/{name}".encode(), len(head)
+        extra = struct.pack("<HHQQ", 1, 16, length, length)
+        padding = -(at + 30 + len(path) + len(extra) + 4) % _ALIGNMENT if name == "data/0" else 0
+        padded = extra + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+        common = struct.pack("<5H3IH", 45, 0, 0, 0, 33, zlib.crc32(data), _IN_EXTRA, _IN_EXTRA, len(path))
+        head += b"PK\3\4" + common + struct.pack("<H", len(padded)) + path + padded + data
+        directory += b"PK\1\2" + struct.pack("<H", 45) + common
+        directory += struct.pack("<4H2I", len(extra), 0, 0, 0, 0, at) + path + extra
+    start, count = len(head) + (payload or 0), len(entries)
+    end = struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, 45, 45, 0, 0, count, count, len(directory), start)
+    end += struct.pack("<4sIQI", b"PK\6\7", 0, start + len(directory), 1)
+    end += struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, len(directory), min(start, _IN_EXTRA), 0)
+    return bytes(head), bytes(directory + end)

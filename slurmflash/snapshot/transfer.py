@@ -1,0 +1,84 @@
+"""Moves files between this node's slots and storage or a peer."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from slurmflash.errors import DamagedError
+from slurmflash.snapshot.catalog import Marker
+from slurmflash.snapshot.commits import checksum
+from slurmflash.snapshot.model import File, Node, Seal, aligned
+from slurmflash.snapshot.peers import QUICK_S, Peers
+from slurmflash.snapshot.pool import Pool
+from slurmflash.store import Store
+from slurmflash.store.records import encode
+
+T = TypeVar("T")
+_PARALLEL = 4
+
+
+def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, node: str) -> None:
+    """Writes the marker's files straight from their slots, and then the marker, with their checksums."""
+
+    def write_file(file: File) -> File:
+        with pool.reading(history, marker.id, file.name) as view:
+            summed = replace(file, checksum=checksum(view))
+            store.put(f"{folder}/{file.name}", view)
+        return summed
+
+    store.ensure(parents=False)
+    written = _each(write_file, marker.files)
+    store.put(f"{folder}/done-{node}.json", encode(replace(marker, files=tuple(written))))
+
+
+def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
+    """Raises DamagedError, naming the file, unless every byte is as it was committed."""
+
+    def fill(file: File, view: memoryview) -> None:
+        key = f"{folder}/{file.name}"
+        if (size := store.get_into(key, view)) != file.size:
+            found = "is missing" if size is None else f"has {size} bytes instead of {file.size}"
+            raise DamagedError(f"{store.url(key)} {found}")
+        if checksum(view) != file.checksum:
+            raise DamagedError(f"{store.url(key)} does not match its checksum")
+
+    # A slot for each rank's files has about the size of its saves, and is reused for them.
+    for rank in sorted({file.rank for file in wanted.files}):
+        _copy(pool, replace(wanted, files=tuple(file for file in wanted.files if file.rank == rank)), fill)
+
+
+def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Node], *, optional: bool) -> bool:
+    """False if the copy is optional and there is no room for it."""
+
+    def fill(file: File, view: memoryview) -> None:
+        where = {"url": pool.settings.dir, "history": wanted.history, "snapshot": wanted.id}
+        peers.call(holders[file.name], "read", None, QUICK_S, into=view, **where, name=file.name)
+
+    return _copy(pool, wanted, fill, optional=optional)
+
+
+def _copy(pool: Pool, wanted: Seal, fill: Callable[[File, memoryview], None], *, optional: bool = False) -> bool:
+    *offsets, size = accumulate((aligned(file.size) for file in wanted.files), initial=0)
+    if not (slot := pool.take(size, None, optional=optional)):
+        return False
+    at = dict(zip(wanted.files, offsets, strict=True))
+
+    def fill_file(file: File) -> None:
+        with slot.view(at[file], file.size) as view:
+            fill(file, view)
+
+    seal = None
+    try:
+        _each(fill_file, wanted.files)
+        seal = replace(wanted, offsets=tuple(offsets))
+    finally:
+        pool.unpin(slot, seal)
+    return True
+
+
+def _each(work: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    with ThreadPoolExecutor(_PARALLEL, "transfer") as threads:
+        return list(threads.map(work, files))

@@ -1,0 +1,87 @@
+"""What every store does, and how its requests are tried again."""
+
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import TypeVar
+
+import tenacity
+
+from slurmflash.errors import StoreDenied, StoreError
+
+T = TypeVar("T")
+FOLDER = -1  # the size that a listing gives a folder
+_FINAL = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG}
+
+
+class Store(ABC):
+    """Keys are paths below `root`, joined by slashes. Objects appear whole or not at all."""
+
+    faults: tuple[type[Exception], ...] = (OSError,)
+
+    def __init__(self, root: str, retry_for: float) -> None:
+        self.root = root
+        self.retry_for = retry_for
+
+    def url(self, key: str) -> str:
+        return f"{self.root}/{key}" if key else self.root
+
+    @abstractmethod
+    def ensure(self, *, parents: bool = True) -> None:
+        """Makes the root. Nothing else does, so a folder that is away is not replaced by an empty one."""
+
+    @abstractmethod
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        """Writes or replaces an object, durably."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
+        """Writes an object unless it exists. True if it now holds `data`, so make `data` unique."""
+
+    @abstractmethod
+    def stamp(self, key: str, data: bytes) -> None:
+        """Overwrites a tiny object of constant size, so that readers see the change at once. Not durable."""
+
+    @abstractmethod
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        """None if there is no such object."""
+
+    @abstractmethod
+    def get_into(self, key: str, target: memoryview) -> int | None:
+        """The object's size, or None. `target` is filled only if it has exactly that size."""
+
+    @abstractmethod
+    def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
+        """The names directly in a folder, if there is one. Files map to their size only with `sizes`."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Deletes an object, if it exists."""
+
+    @abstractmethod
+    def discard_folder(self, folder: str) -> None:
+        """Clears away unfinished writes in a folder, and the folder itself if nothing else is in it."""
+
+    def _retried(self, verb: str, key: str, request: Callable[[], T]) -> T:
+        try:
+            try:
+                return request()  # building a tenacity loop costs more than most requests to a folder
+            except self.faults as error:
+                if not self._may_pass(error) or not self.retry_for:
+                    raise
+            return tenacity.Retrying(
+                retry=tenacity.retry_if_exception(self._may_pass),
+                wait=tenacity.wait_random_exponential(multiplier=0.05, max=min(10, self.retry_for / 4)),
+                stop=tenacity.stop_after_delay(self.retry_for),
+                reraise=True,
+            )(request)
+        except self.faults as error:
+            why = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            if not self._may_pass(error):
+                raise StoreDenied(f"cannot {verb} {self.url(key)}: {why}") from error
+            tried = f" (tried for {self.retry_for:g} s)" if self.retry_for else ""
+            raise StoreError(f"cannot {verb} {self.url(key)}: {why}{tried}") from error
+
+    def _may_pass(self, error: BaseException) -> bool:
+        final = isinstance(error, PermissionError) or getattr(error, "errno", None) in _FINAL
+        return isinstance(error, self.faults) and not final

@@ -1,0 +1,208 @@
+"""A store in a local or shared folder.
+
+It uses system calls and not fsspec's local file system, whose exclusive create is not atomic and which
+has no fsync. Two habits of NFS shape it:
+
+- A failed lookup is cached for about 30 s. So a miss is believed only after `_look_again`.
+- Locks are unreliable, while `link` is atomic everywhere. So create-once is a link.
+"""
+
+import contextlib
+import errno
+import fcntl
+import os
+import secrets
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from slurmflash.store.base import FOLDER, Store
+
+T = TypeVar("T")
+_UNFINISHED = ".slurmflash-tmp-"
+_DIRECT_FROM = 4 << 20
+_BLOCK = 4096
+_CHUNK = 64 << 20
+
+
+class FolderStore(Store):
+    def ensure(self, *, parents: bool = True) -> None:
+        def request() -> None:
+            try:
+                if parents:
+                    os.makedirs(self.root, exist_ok=True)
+                else:
+                    _make_folder(self.root)
+            except FileExistsError:
+                raise NotADirectoryError(errno.ENOTDIR, "it is a file, not a folder") from None
+            except FileNotFoundError:
+                if parents:  # as in /proc, where nothing can be made
+                    raise PermissionError(errno.EACCES, "no folder can be made there") from None
+                raise
+
+        self._retried("make the folder", "", request)
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        def request() -> None:
+            with self._staged(key, data) as staged:
+                os.replace(staged, self.url(key))
+            _sync_folder(os.path.dirname(self.url(key)))
+
+        self._retried("write", key, request)
+
+    def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
+        def request() -> bool:
+            with self._staged(key, data, 0o600 if private else 0o666) as staged:
+                try:
+                    os.link(staged, self.url(key))
+                except FileExistsError:  # which a link that NFS sent twice reports too
+                    return self._found(key, _read) == data
+            _sync_folder(os.path.dirname(self.url(key)))
+            return True
+
+        return self._retried("write", key, request)
+
+    def stamp(self, key: str, data: bytes) -> None:
+        # In place, because a client may go on reading a replaced file from its cache.
+        def request() -> None:
+            with self._opened(key, self.url(key), 0, 0o666) as descriptor:
+                os.pwrite(descriptor, data, 0)
+
+        self._retried("write", key, request)
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        return self._retried("read", key, lambda: self._found(key, lambda path: _read(path, start, length)))
+
+    def get_into(self, key: str, target: memoryview) -> int | None:
+        def fill(path: str) -> int:
+            with open(path, "rb", buffering=0) as file:
+                if (size := os.fstat(file.fileno()).st_size) != len(target):
+                    return size
+                done = 0
+                while done < size and (count := file.readinto(target[done : done + _CHUNK])):
+                    done += count
+                return done
+
+        return self._retried("read", key, lambda: self._found(key, fill))
+
+    def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
+        def scan(path: str) -> dict[str, int]:
+            found = {}
+            for entry in os.scandir(path):
+                if entry.name.startswith((_UNFINISHED, ".nfs", ".fuse_hidden")):
+                    continue
+                if entry.is_dir():
+                    found[entry.name] = FOLDER
+                elif not sizes:
+                    found[entry.name] = 0
+                elif (size := self._found(f"{folder}/{entry.name}".lstrip("/"), os.path.getsize)) is not None:
+                    found[entry.name] = size
+            return found
+
+        return self._retried("list", folder, lambda: self._found(folder, scan)) or {}
+
+    def delete(self, key: str) -> None:
+        self._retried("delete", key, lambda: self._found(key, os.unlink))
+
+    def discard_folder(self, folder: str) -> None:
+        def discard(path: str) -> None:
+            for name in os.listdir(path):
+                if name.startswith(_UNFINISHED):
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(os.path.join(path, name))
+            try:
+                os.rmdir(path)
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+
+        self._retried("delete", folder, lambda: self._found(folder, discard))
+
+    def _found(self, key: str, use: Callable[[str], T]) -> T | None:
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            return use(self.url(key))
+        self._look_again(key)
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            return use(self.url(key))
+        return None
+
+    def _look_again(self, key: str) -> None:
+        """Drops this client's memory of failed lookups along a path."""
+        path = os.path.dirname(self.root)
+        for part in [os.path.basename(self.root), *filter(None, key.split("/"))]:
+            parent, path = path, os.path.join(path, part)
+            if os.path.lexists(path):
+                continue
+            # Opening the parent does it on NFS. On FUSE it takes an exclusive create of the name, and
+            # linking a folder is one that always fails.
+            with contextlib.suppress(OSError), os.scandir(parent) as entries:
+                next(entries, None)
+            with contextlib.suppress(OSError):
+                os.link(parent, path)
+
+    @contextlib.contextmanager
+    def _opened(self, key: str, path: str, flags: int, mode: int) -> Iterator[int]:
+        flags |= os.O_WRONLY | os.O_CREAT
+        try:
+            descriptor = os.open(path, flags, mode)
+        except FileNotFoundError:
+            self._look_again(key)
+            folder = self.root
+            for part in key.split("/")[:-1]:
+                _make_folder(folder := os.path.join(folder, part))
+            descriptor = os.open(path, flags, mode)
+        try:
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+    @contextlib.contextmanager
+    def _staged(self, key: str, data: bytes | memoryview, mode: int = 0o666) -> Iterator[str]:
+        staged = os.path.join(os.path.dirname(self.url(key)), _UNFINISHED + secrets.token_hex(8))
+        try:
+            with self._opened(key, staged, os.O_EXCL, mode) as descriptor:
+                _write(descriptor, memoryview(data))
+                os.fsync(descriptor)
+            yield staged
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(staged)
+
+
+def _read(path: str, start: int = 0, length: int | None = None) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(length)
+
+
+def _write(descriptor: int, data: memoryview) -> None:
+    done = 0
+    if len(data) >= _DIRECT_FROM:
+        # O_DIRECT takes a fifth of the CPU and leaves the page cache, which counts against the job's
+        # memory, alone. Where the file system or the buffer's alignment refuses it, the loop below
+        # writes everything, and meets any real error again.
+        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+        whole_blocks = len(data) - len(data) % _BLOCK
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            while done < whole_blocks:
+                done += os.pwrite(descriptor, data[done : min(done + _CHUNK, whole_blocks)], done)
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done : done + _CHUNK], done)
+
+
+def _make_folder(path: str) -> None:
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(path)
+        _sync_folder(os.path.dirname(path))
+
+
+def _sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):  # not every file system can
+            raise
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,197 @@
+"""A store on S3, through s3fs.
+
+It makes single requests and avoids s3fs's file objects, which publish a partial object when an exception
+passes through them. The retries of s3fs and botocore are off, because the layers would multiply.
+"""
+
+import contextlib
+import errno
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import aiohttp
+import s3fs
+from botocore import exceptions
+from fsspec.asyn import sync
+
+from slurmflash.errors import StoreError
+from slurmflash.store.base import FOLDER, Store
+
+T = TypeVar("T")
+_PART = 16 << 20
+_MOST_PARTS = 10_000
+_PARALLEL = 4
+_FINAL = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ParamValidationError)
+
+
+class S3Store(Store):
+    faults = (OSError, exceptions.BotoCoreError, exceptions.ClientError, aiohttp.ClientError)
+
+    def __init__(self, root: str, retry_for: float, request_timeout: float) -> None:
+        super().__init__(root, retry_for)
+        self._bucket, _, prefix = root.removeprefix("s3://").partition("/")
+        self._prefix = prefix + "/" if prefix else ""
+        self._timeout = request_timeout
+        self._fs = s3fs.S3FileSystem(
+            use_listings_cache=False,
+            skip_instance_cache=True,
+            config_kwargs={
+                "retries": {"total_max_attempts": 1},
+                "connect_timeout": min(request_timeout, 10),
+                "read_timeout": request_timeout,
+                "max_pool_connections": 32,
+                # Checkpoint files carry their own checksums; hashing them twice more halves the rate.
+                "request_checksum_calculation": "when_required",
+                "response_checksum_validation": "when_required",
+                "s3": {"payload_signing_enabled": False},
+            },
+        )
+        self._fs.retries = 1
+        self._parts = ThreadPoolExecutor(_PARALLEL, "s3")  # shared by all files, which bounds the memory
+
+    def ensure(self, *, parents: bool = True) -> None:
+        """S3 has no folders, and making a bucket is the user's decision."""
+
+    def put(self, key: str, data: bytes | memoryview) -> None:
+        if len(data) <= _PART:
+            self._retried("write", key, lambda: self._call("put_object", key, Body=bytes(data)))
+            return
+        upload = self._retried("write", key, lambda: self._call("create_multipart_upload", key))["UploadId"]
+        size = max(_PART, -(-len(data) // _MOST_PARTS))
+
+        def send(start: int) -> dict[str, Any]:
+            part = {"PartNumber": start // size + 1}
+            body = bytes(data[start : start + size])
+            reply = self._retried(
+                "write", key, lambda: self._call("upload_part", key, UploadId=upload, Body=body, **part)
+            )
+            return {**part, "ETag": reply["ETag"]}
+
+        def complete() -> None:
+            try:
+                self._call("complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": parts})
+            except OSError as error:  # after a lost reply, the upload is gone and the object is there
+                if _code(error) != "NoSuchUpload" or self._size(key) != len(data):
+                    raise
+
+        try:
+            parts = self._each(send, range(0, len(data), size))
+            self._retried("write", key, complete)
+        except StoreError:
+            with contextlib.suppress(*self.faults):  # discard_folder gets another chance at it
+                self._call("abort_multipart_upload", key, UploadId=upload)
+            raise
+
+    def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
+        def request() -> bool:
+            try:
+                self._call("put_object", key, Body=data, IfNoneMatch="*")
+            except OSError as error:
+                if _code(error) != "PreconditionFailed":
+                    raise
+                return self._get(key) == data  # a request that was sent twice loses to itself
+            return True
+
+        return self._retried("write", key, request)
+
+    def stamp(self, key: str, data: bytes) -> None:
+        self.put(key, data)
+
+    def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        return self._retried("read", key, lambda: self._get(key, start, length))
+
+    def get_into(self, key: str, target: memoryview) -> int | None:
+        size = self._retried("read", key, lambda: self._size(key))
+        if size != len(target):
+            return size
+
+        def receive(start: int) -> int:
+            part = self.get(key, start, min(_PART, len(target) - start)) or b""
+            target[start : start + len(part)] = part
+            return len(part)
+
+        return sum(self._each(receive, range(0, len(target), _PART)))
+
+    def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
+        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
+        found: dict[str, int] = {}
+        query = {"Prefix": prefix, "Delimiter": "/"}
+        while True:
+            page = self._retried("list", folder, lambda: self._call("list_objects_v2", None, **query))
+            found |= {item["Prefix"][len(prefix) : -1]: FOLDER for item in page.get("CommonPrefixes", [])}
+            found |= {item["Key"][len(prefix) :]: item["Size"] for item in page.get("Contents", [])}
+            if not page.get("IsTruncated"):
+                return {name: size for name, size in found.items() if name}
+            query["ContinuationToken"] = page["NextContinuationToken"]
+
+    def delete(self, key: str) -> None:
+        self._retried("delete", key, lambda: self._call("delete_object", key))
+
+    def discard_folder(self, folder: str) -> None:
+        # Listing uploads takes a permission that many users lack; a lifecycle rule does the same job.
+        with contextlib.suppress(*self.faults):
+            listed = self._call("list_multipart_uploads", None, Prefix=f"{self._prefix}{folder}/")
+            for upload in listed.get("Uploads", []):
+                self._call("abort_multipart_upload", None, Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def _each(self, work: Callable[[int], T], starts: Iterable[int]) -> tuple[T, ...]:
+        futures = [self._parts.submit(work, start) for start in starts]
+        try:
+            return tuple(future.result() for future in futures)
+        finally:
+            for future in futures:  # the caller's buffer may be reused as soon as we return
+                future.cancel()
+            for future in futures:
+                if not future.cancelled():
+                    future.exception()
+
+    def _call(self, method: str, key: str | None, **arguments: Any) -> Any:
+        if key is not None:
+            arguments["Key"] = self._prefix + key
+
+        async def request() -> Any:
+            reply = await self._fs._call_s3(method, Bucket=self._bucket, **arguments)
+            if method != "get_object":
+                return reply
+            try:
+                return await reply["Body"].read()
+            finally:
+                reply["Body"].close()
+
+        try:
+            # botocore's timeouts do not cover a server that stops reading what we send.
+            return sync(self._fs.loop, request, timeout=2 * self._timeout)
+        except FileNotFoundError as error:
+            if _code(error) == "NoSuchBucket":
+                raise OSError(errno.ENOTDIR, f"there is no bucket {self._bucket!r}") from error
+            raise
+
+    def _get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        end = "" if length is None else start + length - 1
+        try:
+            span = {"Range": f"bytes={start}-{end}"} if start or length else {}
+            return bytes(self._call("get_object", key, **span))[:length]
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            if _code(error) == "InvalidRange":
+                return b""
+            raise
+
+    def _size(self, key: str) -> int | None:
+        try:
+            return int(self._call("head_object", key)["ContentLength"])
+        except FileNotFoundError:
+            return None
+
+    def _may_pass(self, error: BaseException) -> bool:
+        if _code(error) in ("ExpiredToken", "RequestTimeout"):
+            return True
+        return super()._may_pass(error) and not isinstance(error, _FINAL)
+
+
+def _code(error: BaseException) -> str:
+    """The server's name for an error, which s3fs keeps only in the cause."""
+    response = getattr(error.__cause__ or error, "response", None)
+    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
