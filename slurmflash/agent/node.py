@@ -109,6 +109,6 @@ class Node:
             warm=environment.hosts_store(self._job),
             preload=self._job.config.worker.preload,
             script=command.target if command.kind == "script" else "",
-            emit=self.console.emit,
+            warn=lambda text: self.console.emit("warning", text),
             changed=self._changed,
         )

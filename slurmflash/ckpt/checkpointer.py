@@ -112,7 +112,7 @@ class Checkpointer:
                 return default
             saved, rest = Saved.root(reader), key
             while rest:
-                names = [*saved.keys(), rest.partition(".")[0], rest]
+                names = [*saved.names(), rest.partition(".")[0], rest]
                 fitting = [name for name in names if f"{rest}.".startswith(f"{name}.") and saved.has(name)]
                 if not fitting:
                     return default
@@ -184,7 +184,12 @@ class Checkpointer:
         if self._opened is None:
             key = SessionKey(self._link.generation, _openings[self.dir])
             _openings[self.dir] += self._saves
-            where = {"settings": self._settings, "key": key, "rank": self._rank, "savers": self._about.ranks}
+            where: dict[str, Any] = {
+                "settings": self._settings,
+                "key": key,
+                "rank": self._rank,
+                "savers": self._about.ranks,
+            }
             self._opened = self._link.client.call("open", Opened, 2 * self._settings.timeout, **where)
         assert self._opened
         return self._opened

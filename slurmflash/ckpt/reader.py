@@ -73,7 +73,7 @@ class Reader:
         if len(mine) == 1 and mine[0].box == box:
             return [Read(mine[0], box, target)]
         for pieces in (mine, None):
-            parts = {}
+            parts: dict[Box, Read] = {}
             for stored in self._agreed(key) if pieces is None else pieces:
                 if part := box.overlap(stored.box):
                     parts.setdefault(part, Read(stored, part, box.cut(target, part)))

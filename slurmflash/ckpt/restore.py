@@ -90,7 +90,7 @@ class Restore:
         """The keys to fill. Raises unless the state and the checkpoint have the same."""
         wanted = [key for key in keys if not self._skipped(saved, key)]
         missing = [key for key in wanted if not saved.has(key)]
-        extra = [key for key in saved.due_keys() if key not in keys and not self._skipped(saved, key)]
+        extra = [key for key in saved.due_names() if key not in keys and not self._skipped(saved, key)]
         if missing or extra:
             sides = {"the state, but not in the checkpoint": missing, "the checkpoint, but not in the state": extra}
             told = [
@@ -134,7 +134,7 @@ class Restore:
             return index.value(saved.leaf(), decode)
         known = like if isinstance(like, Mapping) else dict(enumerate(like)) if isinstance(like, list | tuple) else {}
         built = {}
-        for key in saved.keys():  # noqa: SIM118
+        for key in saved.names():
             if not self._skipped(saved, key):
                 built[key] = self._build(saved.child(key), known.get(key))
             elif key in known:
@@ -144,7 +144,7 @@ class Restore:
     def _module(self, module: nn.Module, saved: Saved) -> None:
         view = self._parameters.view(module)
         keys = dict(zip(view.names, view.state, strict=True))
-        state = view.state.copy()  # type: ignore[attr-defined]
+        state: Any = view.state.copy()
         if hasattr(view.state, "_metadata"):
             state._metadata = view.state._metadata
         for name in self._match(keys, saved):
@@ -160,11 +160,11 @@ class Restore:
         named = self._parameters.of(optimizer)
         entries = saved.child("state")
         known = {name for _, name, _ in named}
-        if extra := [entries.path_of(name) for name in entries.due_keys() if name not in known]:
+        if extra := [entries.path_of(name) for name in entries.due_names() if name not in known]:
             if extra := [path for path in extra if path not in self._skip]:
                 raise self._mismatch(f"in the checkpoint, but not among the optimizer's parameters: {_listed(extra)}")
         # A parameter that this rank had before, but without state, has none now: it never had a gradient.
-        own = set(entries.due_keys())
+        own = set(entries.due_names())
         listed = {name for group in saved.own("param_groups") or () for name in group["params"]}
         state = {}
         for position, (parameter, name, _) in enumerate(named):
@@ -173,10 +173,10 @@ class Restore:
                     state[position] = optimizer.state[parameter]
             elif name in own or (name not in listed and entries.has(name)):
                 entry = entries.child(name)
-                like = {key: self._like(parameter, entry.child(key)) for key in entry.keys()}  # noqa: SIM118
+                like = {key: self._like(parameter, entry.child(key)) for key in entry.names()}
                 state[position] = self._build(entry, like)
         rest = {
-            key: self._build(saved.child(key), None) for key in saved.keys() if key not in ("state", "param_groups")
+            key: self._build(saved.child(key), None) for key in saved.names() if key not in ("state", "param_groups")
         }
         loaded = {**rest, "state": state, "param_groups": self._groups(optimizer, saved)}
         self._afterwards.append(partial(_load_optimizer, optimizer, [parameter for parameter, _, _ in named], loaded))
@@ -189,13 +189,13 @@ class Restore:
     def _groups(self, optimizer: torch.optim.Optimizer, saved: Saved) -> list[dict[str, Any]]:
         stored = saved.child("param_groups")
         keep = self._skipped(saved, "param_groups")
-        if not keep and len(stored.keys()) != len(optimizer.param_groups):
-            counts = f"{len(stored.keys())} groups in the checkpoint, but {len(optimizer.param_groups)} in the state"
+        if not keep and len(stored.names()) != len(optimizer.param_groups):
+            counts = f"{len(stored.names())} groups in the checkpoint, but {len(optimizer.param_groups)} in the state"
             raise self._mismatch(f"{stored.path} has {counts}")
         groups, count = [], 0
         for number, live in enumerate(optimizer.param_groups):
             group, options = stored.child(number), dict(live)
-            for key in [] if keep else group.keys():
+            for key in [] if keep else group.names():
                 if key not in ("params", "param_names") and not self._skipped(group, key):
                     options[key] = self._build(group.child(key), live.get(key))
             groups.append(options | {"params": list(range(count, count := count + len(live["params"])))})

@@ -61,7 +61,7 @@ class Saved:
     def path_of(self, key: Any) -> str:
         return f"{self.path}.{key}" if self.path else str(key)
 
-    def keys(self) -> list[Any]:
+    def names(self) -> list[Any]:
         """This rank's own, or else those of any rank."""
         if self._own is not _ABSENT:
             return list(self._own_children)
@@ -69,7 +69,7 @@ class Saved:
             raise differs(self.path)
         return list({key: None for below in self._everyones_children for key in below})
 
-    def due_keys(self) -> list[Any]:
+    def due_names(self) -> list[Any]:
         """Those that this rank must have: its own, or else the ones that every rank saved."""
         if self._own is not _ABSENT:
             return list(self._own_children)

@@ -66,7 +66,7 @@ class Walk:
         if isinstance(node, Mapping):
             return self._mapping(node, path + ".", replicas)
         if kind is np.ndarray and node.dtype.kind in "biufc" and node.dtype.isnative:
-            self._node(torch.from_numpy(np.require(node, requirements="CW")), path, replicas)
+            self._node(torch.from_numpy(np.require(node, requirements=["C", "W"])), path, replicas)
             return _ARRAY
         return values.encode(node, path, self._allow_pickle)
 

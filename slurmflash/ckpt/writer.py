@@ -109,7 +109,7 @@ class Writer:
 
         def prepare() -> None:
             client = link.client_for(self._link.socket)
-            slots = {"url": self._settings.dir, "rank": self._rank, "size": size}
+            slots: dict[str, Any] = {"url": self._settings.dir, "rank": self._rank, "size": size}
             with contextlib.suppress(SlurmflashError, OSError):  # a save meets the same fault, and reports it
                 for count in range(1, _SLOTS + 1):
                     for path in client.call("prepare", list[str], self._settings.timeout, **slots, count=count):

@@ -60,7 +60,7 @@ def location(key: str, text: str) -> str:
 
 def nearest(key: str) -> str:
     same_name = [known for known in KEYS if known.endswith("." + key)]
-    return difflib.get_close_matches(key, same_name or KEYS, n=1, cutoff=0)[0]
+    return difflib.get_close_matches(key, same_name or list(KEYS), n=1, cutoff=0)[0]
 
 
 def _convert(kind: Any, raw: Any, rules: Mapping[str, Any]) -> Any:

@@ -17,9 +17,8 @@ from typing import Any
 import psutil
 
 from slurmflash.bundled import module_command
-from slurmflash.proc import runner, warmth
+from slurmflash.proc import LONGEST_MESSAGE, runner, warmth
 
-LONGEST_MESSAGE = 1 << 20
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _libc = ctypes.CDLL(None)
@@ -38,11 +37,11 @@ class Parent:
     def serve(self) -> dict[str, Any] | None:
         """Returns its job in a warm child, and None in the parent once the agent has gone."""
         while True:
-            ready, _, _ = select.select([self._control, self._woken], [], [])
+            ready, _, _ = select.select([self._control.fileno(), self._woken], [], [])
             if self._woken in ready:
                 os.read(self._woken, 4096)
                 self._reap()
-            if self._control in ready:
+            if self._control.fileno() in ready:
                 try:
                     data, descriptors, _, _ = socket.recv_fds(self._control, LONGEST_MESSAGE, 2)
                 except ConnectionError:

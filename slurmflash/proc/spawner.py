@@ -14,8 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slurmflash.bundled import module_command
-from slurmflash.events import Emit
-from slurmflash.proc.parent import LONGEST_MESSAGE
+from slurmflash.proc import LONGEST_MESSAGE
 
 _TITLE_ROOM = " " * 400  # a process title can only be as long as the arguments that it replaces
 _EXIT_S = 5
@@ -42,12 +41,12 @@ class Spawner:
         warm: bool,
         preload: Sequence[str],
         script: str,
-        emit: Emit,
+        warn: Callable[[str], None],
         changed: Callable[[], None],
     ) -> None:
         self.alive = True
         self._ready = False
-        self._emit = emit
+        self._warn = warn
         self._changed = changed
         self._ids = itertools.count()
         self._children: dict[int, Child] = {}
@@ -107,7 +106,7 @@ class Spawner:
         if message["event"] == "ready":
             self._ready = True
             if message["why_cold"]:
-                self._emit("warning", f"workers start cold, so restarts are slower: {message['why_cold']}")
+                self._warn(f"workers start cold, so restarts are slower: {message['why_cold']}")
         elif child := self._children.get(message["id"]):
             if message["event"] == "started":
                 child.pid = message["pid"]

@@ -216,7 +216,7 @@ class Hub:
         except SlurmflashError:
             self._emit("warning", f"saves can no longer be confirmed: {error}")
 
-    def _confirm(self, rounds: list[Round]) -> dict[str, int]:
+    def _confirm(self, rounds: list[Round]) -> dict[str, Any]:
         assert self._status
         ids = [SnapshotId(self._status.attempt, done.serial, done.step) for done in rounds]
         self._sent = None

@@ -69,7 +69,7 @@ def frame(dtype: str, sizes: tuple[int, ...], length: int) -> tuple[bytes, bytes
 
 
 def _opcodes(value: Any) -> Iterator[bytes]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is Global:
         yield pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
     elif kind is Call:

@@ -111,8 +111,9 @@ class WorkerService(Service):
 
     @remote
     def source(self) -> Source | None:
-        self._source = self._to_hub("source", Source | None)
-        return self._source
+        source: Source | None = self._to_hub("source", Source | None)
+        self._source = source
+        return source
 
     @remote
     def locate(self, names: list[str], fetch: bool) -> dict[str, Place]:

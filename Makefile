@@ -1,0 +1,39 @@
+# Every target installs what it needs. `make help` lists them.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: help install demo test test-quick lint bench docs
+help:  ## list the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+
+install: .venv/installed  ## make .venv, with slurmflash and the development tools
+
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install  ## train on two local nodes, kill a worker, and show the resume
+	$(BIN)/python examples/demo.py
+
+test: install  ## all tests; as root, also those on a real Slurm and NFS
+	tests/testbed/setup
+	$(BIN)/python -m pytest $(ARGS)
+
+test-quick: install  ## the tests that need no cluster or server, in under a minute
+	$(BIN)/python -m pytest -m 'not slow and not cluster' $(ARGS)
+
+lint: install  ## ruff, mypy, shellcheck and import-linter
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck .ci/run sbin/*.sbatch tests/testbed/minicluster tests/testbed/realnfs tests/testbed/setup
+	$(BIN)/lint-imports
+
+bench: install  ## the figures of docs/performance.md
+	$(BIN)/python benchmarks/run.py $(ARGS)
+
+docs: install  ## write docs/configuration.md's table from the schema
+	$(BIN)/python docs/generate.py

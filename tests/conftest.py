@@ -1,0 +1,100 @@
+import fcntl
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from harness import ROOT
+from harness.cluster import Cluster
+from harness.jobs import Machine
+from harness.s3 import S3Server
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# No test may reach a real cluster, cloud or metadata service, whatever the shell has set.
+for _name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "AWS_"))]:
+    del os.environ[_name]
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+    "AWS_CONFIG_FILE": os.devnull,
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "CUDA_VISIBLE_DEVICES": "",
+    "PYTHONPATH": str(ROOT),  # this checkout, even where the environment has another installed
+}
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Heavy tests of two test runs take turns: on few cores they would starve each other's heartbeats."""
+    if not (item.get_closest_marker("slow") or item.get_closest_marker("cluster")):
+        return (yield)
+    with open(Path(tempfile.gettempdir(), f"slurmflash-tests-{os.getuid()}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return (yield)
+
+
+@pytest.fixture
+def shm():
+    folder = Path(tempfile.mkdtemp(prefix="test-", dir="/dev/shm"))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture
+def machine(tmp_path, shm):
+    machine = Machine(tmp_path, shm)
+    yield machine
+    machine.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.stop()
+
+
+def _use(server, monkeypatch):
+    for name, value in server.env.items():
+        monkeypatch.setenv(name, value)
+    return server.bucket()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A new bucket on loopback, with the environment set up for it."""
+    return _use(s3_server, monkeypatch)
+
+
+@pytest.fixture(scope="session")
+def whole_cluster():
+    cluster = Cluster(nodes=5, fs="cached")
+    yield cluster
+    cluster.down()
+
+
+@pytest.fixture
+def cluster(whole_cluster):
+    """Five idle nodes, n1 to n5, whose shared folder caches like NFS."""
+    whole_cluster.reset()
+    yield whole_cluster
+    whole_cluster.command("scancel", "--user=root")
+
+
+@pytest.fixture(scope="session")
+def cluster_s3_server(whole_cluster, tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("cluster-s3"), whole_cluster.host)
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def cluster_bucket(cluster_s3_server, monkeypatch):
+    """A new bucket that the cluster's nodes can reach."""
+    return _use(cluster_s3_server, monkeypatch)
