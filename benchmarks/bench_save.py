@@ -37,7 +37,8 @@ def measure(folder: Path) -> Iterator[str]:
         optim.zero_grad()
         tensors = [*model.state_dict().values(), *(t for entry in optim.state.values() for t in entry.values())]
         warm = [tensor.clone() for tensor in tensors]
-        yield f"{sum(t.nbytes for t in tensors) / 2**30:.2f} GiB in {len(tensors)} tensors, {torch.get_num_threads()} threads"
+        size = sum(tensor.nbytes for tensor in tensors)
+        yield f"{size / 2**30:.2f} GiB in {len(tensors)} tensors, {torch.get_num_threads()} threads"
 
         def floor() -> None:
             for target, source in zip(warm, tensors, strict=True):

@@ -24,7 +24,9 @@ def timed(work: Callable[[], object]) -> float:
 
 def row(name: str, seconds: Sequence[float], peer: Sequence[float] = (), peer_name: str = "") -> str:
     """The median, the range, and the ratio of the medians."""
-    text = f"{name:44} {statistics.median(seconds):7.3f} s  ({min(seconds):.3f} to {max(seconds):.3f}, n={len(seconds)})"
+    text = (
+        f"{name:44} {statistics.median(seconds):7.3f} s  ({min(seconds):.3f} to {max(seconds):.3f}, n={len(seconds)})"
+    )
     return text + (f"  {statistics.median(seconds) / statistics.median(peer):.3f} x {peer_name}" if peer else "")
 
 

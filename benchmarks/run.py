@@ -18,7 +18,9 @@ NAMES = sorted(path.stem.removeprefix("bench_") for path in Path(__file__).paren
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(NAMES):
         sys.exit(f"no benchmark {unknown.pop()}; there are: {', '.join(NAMES)}")
-    print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}")
+    print(
+        f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}, torch {torch.__version__}"
+    )
     for name in sys.argv[1:] or NAMES:
         print(f"\n{name}")
         with tempfile.TemporaryDirectory(prefix="slurmflash-bench-") as folder:

@@ -20,7 +20,9 @@ def train(run_dir: str, steps: int, kill_at: int | None) -> str:
     command += ["--", str(Path(__file__).with_name("train_gpt.py")), "--steps", str(steps)]
     weights, killed, resumed = "", None, False
     # On the CPU, so that four workers fit on any machine and the two runs can be compared bit for bit.
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}) as job:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    ) as job:
         assert job.stdout
         for line in job.stdout:
             step = int(match[1]) if (match := re.search(r"step (\d+) loss", line)) else 0

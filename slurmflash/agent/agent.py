@@ -17,15 +17,15 @@ from typing import Any
 
 import msgspec
 
-from slurmflash.agent import environment, provenance, story
+from slurmflash.agent import duties, environment, provenance, story
 from slurmflash.agent.crew import Crew
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.errors import Status
 from slurmflash.net import address
-from slurmflash.rendezvous.core import Local, Participant
+from slurmflash.rendezvous.core import Local, Participant, Wish
 from slurmflash.rendezvous.driver import Driver, Executor
-from slurmflash.rendezvous.records import Outcome, Phase, State
+from slurmflash.rendezvous.records import Cause, Outcome, Phase, State
 from slurmflash.store import open_store
 
 _ECHO_WAIT_S = 2  # for the true cause to show itself, before workers are killed over an echo
@@ -51,7 +51,10 @@ class Agent:
         store = open_store(job.config.run.dir, retry_for=0, request_timeout=max(job.policy.dead_after / 4, 2))
         executor = Executor(store, lambda text: self._emit("warning", text))
         self._driver = Driver(self._participant, executor, self._wake)
+        self._duties = duties.create_all(job, self._node)
         self._local = Local()
+        self._stop: Wish | None = None
+        self._started = -1  # the last generation whose workers were started
         self._state: State | None = None
         self._since = time.monotonic()  # of the current state
         self._needed_store: float | None = None
@@ -77,6 +80,8 @@ class Agent:
         if self._draining:
             self._draining.join(_DRAIN_S)
         state = self._state
+        for duty in self._duties:
+            duty.close(state)
         self._emit("exit", status=outcome.status, reason=outcome.text)
         if not (state and state.phase is Phase.CLOSED) and self._job.supervised:
             self._node.console.say(outcome.text)
@@ -96,7 +101,7 @@ class Agent:
     def _step(self) -> Outcome | None:
         if self._participant.verdict:
             return self._participant.verdict
-        if self._signal and not (self._local.stop or self._local.leaving):
+        if self._signal and not (self._stop or self._local.leaving):
             self._heed_signal()
         state = self._participant.state
         if state and state is not self._state:
@@ -105,6 +110,12 @@ class Agent:
         if self._crew:
             self._observe(self._crew)
         if state := self._state:
+            due = state.training and self._node.me in state.members and self._started != state.generation
+            if due and not self._signal and all([duty.may_start(state) for duty in self._duties]):  # noqa: C419
+                self._start(state)
+            elif due and state.phase is Phase.PAUSING:
+                self._note(parked=state.generation)
+            self._consult(state)
             if state.phase is Phase.CLOSED:
                 return state.outcome
             if state.phase is Phase.FORMING:
@@ -117,9 +128,20 @@ class Agent:
         self._emit("signal", name=self._signal)
         self._leaving_since = time.monotonic()
         if self._job.signals_job:
-            self._note(stop=Outcome(status=Status.STOPPED, text=f"{self._node.me.name} received {self._signal}"))
+            text = f"{self._node.me.name} received {self._signal}"
+            outcome = Outcome(status=Status.STOPPED, text=text)
+            self._stop = Wish(generation=-1, cause=Cause(kind="stop", text=text), now=True, outcome=outcome)
         else:
             self._note(leaving=True)
+
+    def _consult(self, state: State) -> None:
+        wishes = [self._stop, *(duty.poll(state, self._crew) for duty in self._duties)]
+        if state.training and self._participant.all_finished == state.generation:
+            if self._node.keeper.noticed:  # they stopped because they were told to, so work may be left
+                self._note(parked=state.generation)
+            elif all(duty.may_finish(state) for duty in self._duties):
+                self._note(accepted=state.generation)
+        self._note(wish=max(filter(None, wishes), key=lambda wish: (wish.now, bool(wish.outcome)), default=None))
 
     def _clear_for(self, state: State) -> bool:
         """Workers of another generation are still here if the job moved on while we were cut off."""
@@ -137,9 +159,7 @@ class Agent:
             return
         if previous is None or previous.generation != state.generation:
             node.enter(state)
-            if state.training and node.me in state.members:
-                self._start(state)
-            elif state.phase is Phase.SAVING and first:
+            if state.phase is Phase.SAVING and first:
                 _background(lambda: self._flush(state.generation))
         node.keeper.parking = state.phase is Phase.PAUSING
 
@@ -157,6 +177,10 @@ class Agent:
         more = tuple(job.config.worker.resume_args) if state.attempt else ()
         command = msgspec.structs.replace(job.command, args=job.command.args + more)
         environments = environment.for_workers(job, state, node.me, node.run_id, node.home.socket)
+        for local_rank, variables in enumerate(environments):
+            for duty in self._duties:
+                variables |= duty.environment(state, local_rank)
+        self._started = state.generation
         self._crew = Crew(node.spawner(), state, node.me.name, command, environments, listener, node.logs, node.console)
         self._announced = False
         if listener:
@@ -180,7 +204,7 @@ class Agent:
             self._note(failure=failure)
             self._emit("failure", attempt=crew.attempt, failure=msgspec.to_builtins(failure))
         if crew.finished and not self._signal:
-            self._note(finished=crew.generation, interrupted=keeper.noticed)
+            self._note(finished=crew.generation)
         if state and state.phase is Phase.PAUSING:
             waited = time.monotonic() - self._since > self._job.config.rdzv.park_timeout
             listens = keeper.used or keeper.asked or self._local.finished == crew.generation

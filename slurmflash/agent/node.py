@@ -41,7 +41,7 @@ class Node:
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise UsageError(f"agent.name must be letters, digits, '.', '-' and '_', not {name!r}")
         self._job = job
-        self._changed = changed
+        self.wake = changed
         path = home_path(config.ckpt.shm_dir, config.run.dir, name)
         try:
             self.home = Home(path)
@@ -73,7 +73,7 @@ class Node:
         self.console = Console(name, config.log.ranks, self.logs.agent_log, EventLog(self.store, name))
         self._spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
         self.run_id = identity.run_id(self.store)
-        self.keeper = Keeper(self.home, name, self.console.emit, self._changed)
+        self.keeper = Keeper(self.home, name, self.console.emit, self.wake)
         self.keeper.peers.token = token = identity.token(self.store)
         Server(listener, lambda: PeerService(self.keeper), lambda: token)
         Server(self.keeper.local_listener(), lambda: WorkerService(self.keeper))
@@ -110,5 +110,5 @@ class Node:
             preload=self._job.config.worker.preload,
             script=command.target if command.kind == "script" else "",
             warn=lambda text: self.console.emit("warning", text),
-            changed=self._changed,
+            changed=self.wake,
         )

@@ -1,1 +1,1 @@
-"""What people type. Each module adds its commands to the parser, and imports the rest only when run."""
+"""What people type. A module's `add_to` adds its commands, which import the rest only when run."""

@@ -1,11 +1,13 @@
 """The `slurmflash` command."""
 
 import argparse
+import importlib
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
-from slurmflash.cli import ckpt, control, run
+from slurmflash import cli
 from slurmflash.errors import SlurmflashError, Status, UsageError
 
 _ABOUT = """Keeps PyTorch training alive on Slurm and bare metal.
@@ -16,8 +18,9 @@ exit status: 0 finished, 1 failed, 2 wrong usage or settings, 3 stopped and resu
 def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser("slurmflash", description=_ABOUT, formatter_class=argparse.RawTextHelpFormatter)
     commands = top.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, ckpt, control):
-        module.add_to(commands)
+    for found in pkgutil.iter_modules(cli.__path__):
+        if add_to := getattr(importlib.import_module(f"{cli.__name__}.{found.name}"), "add_to", None):
+            add_to(commands)
     return top
 
 

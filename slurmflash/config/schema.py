@@ -5,6 +5,7 @@ from typing import Any, get_type_hints
 
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.config.declare import duration, setting
+from slurmflash.config.slurm import Slurm
 from slurmflash.errors import UsageError
 
 
@@ -84,11 +85,6 @@ class Log:
         "The folder for log files. Default: `<run.dir>/logs`. With `run.dir` on S3, a temporary folder "
         "whose files are uploaded after each attempt.",
     )
-
-
-@dataclass(kw_only=True)
-class Slurm:
-    srun_args: list[str] = setting([], "More options for each node's `srun`.", words=True)
 
 
 @dataclass(kw_only=True)

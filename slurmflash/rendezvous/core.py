@@ -11,7 +11,10 @@ Rules of this module:
 """
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError, NewerFormatError, Status, StoreError
 from slurmflash.rendezvous import rules
@@ -39,6 +42,17 @@ _LISTING_S_PER_NAME = 0.0005  # spaces out the listings of a large job
 _JOINS_PER_ROUND = 512
 
 
+@dataclass(frozen=True, kw_only=True)
+class Wish:
+    """A node's reason to end a generation. With `now` and an `outcome`, it holds in any generation and phase."""
+
+    generation: int
+    cause: Cause  # of kind "failure", with a `Failure`, it uses up a restart
+    now: bool = False  # else at the next save
+    outcome: Outcome | None = None  # ends the launch too
+    barred: Mapping[str, str] = field(default_factory=dict)  # names not to train on again, and why
+
+
 @dataclass(frozen=True)
 class Local:
     """What the agent knows of its own node. Each number names the state that a fact is about."""
@@ -49,11 +63,11 @@ class Local:
     step: int | None = None
     checkpoints: bool = False
     finished: int = -1
-    interrupted: bool = False  # but the workers had been told to stop, so work may be left
+    accepted: int = -1  # all workers of the job have finished, and that is the end of its work
     parked: int = -1  # in this generation, the workers may be ended
     saved: int = -1  # in this generation, memory has been persisted...
     save_error: str = ""  # ...or not
-    stop: Outcome | None = None  # end the whole job now
+    wish: Wish | None = None
     leaving: bool = False  # go on without this node
 
 
@@ -77,6 +91,7 @@ class Participant:
         self.state: State | None = None  # the newest of our launch, once we are admitted
         self.verdict: Outcome | None = None  # set if we cannot take part
         self.away: tuple[float, str] | None = None  # since when the store fails, and how
+        self.all_finished = -1  # a generation whose workers have all exited with 0
         self.wake_at = 0.0
         self._launch = launch
         self._policy = policy
@@ -183,8 +198,8 @@ class Participant:
     def _decide(self, state: State, local: Local, now: float) -> Steps[State | None]:
         if state.phase is Phase.CLOSED:
             return None
-        if local.stop and not state.outcome:
-            return rules.regroup(state, Cause(kind="stop", text=local.stop.text), outcome=local.stop)
+        if local.wish and (proposal := _grant(state, local.wish)):
+            return proposal
         if state.phase is Phase.FORMING:
             return (yield from self._form(state, local, now))
         if dead := (yield from self._dead(state)):
@@ -211,17 +226,17 @@ class Participant:
     def _train(self, state: State, local: Local, now: float) -> Steps[State | None]:
         if local.leaving:
             return rules.regroup(state, self._leave())
-        if local.stop:  # a pause towards the end is under way, but there is no more time for it
-            return rules.regroup(state, state.cause)
         if (failure := local.failure) and failure.generation == state.generation:
             return rules.regroup(state, Cause(kind="failure", text=str(failure), failure=failure))
         if state.phase is Phase.PAUSING and local.parked == state.generation:
             return rules.regroup(state, state.cause)
         if local.finished == state.generation:
+            if local.accepted == state.generation:
+                return rules.finish(state)
             yield from self._mark(state, state.generation, self.me.id, Mark.DONE)
             marks = yield from self._list_in_turn(state, state.generation, now)
             if marks and all(member.id in marks[Mark.DONE] for member in state.members):
-                return rules.regroup(state, state.cause) if local.interrupted else rules.finish(state)
+                self.all_finished = state.generation
         return None
 
     def _stand_by(self, state: State, local: Local, now: float) -> Steps[State | None]:
@@ -251,7 +266,6 @@ class Participant:
             step=local.step,
             checkpoints=local.checkpoints,
             leaving=local.leaving,
-            stop=local.stop,
         )
         yield from self._mark(state, state.seq, self.me.id, Mark.JOIN, join)
         for agent in sorted(self._silence.dead - {*state.gone}):
@@ -332,6 +346,18 @@ class Participant:
                 self._pruned = state.generation
             if self._litter:
                 yield from sweep(self._litter)
+
+
+def _grant(state: State, wish: Wish) -> State | None:
+    """None if the wish is out of date, or has been met."""
+    barred = state.barred | dict(wish.barred)
+    current = state.training and wish.generation == state.generation
+    ends = wish.outcome is not None and state.outcome is None
+    if wish.now and (current or ends or (wish.outcome and state.training)):
+        return replace(rules.regroup(state, wish.cause, outcome=wish.outcome), barred=barred)
+    if current and not state.outcome and (state.phase is Phase.RUNNING or ends or barred != state.barred):
+        return rules.pause(state, wish.cause, outcome=wish.outcome, barred=barred)
+    return None
 
 
 def _name_taken(twin: Member) -> str:

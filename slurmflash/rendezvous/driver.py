@@ -114,16 +114,20 @@ class Driver:
     def wake(self) -> None:
         self._wake.set()
 
+    def _news(self) -> tuple[object, ...]:
+        participant = self._participant
+        return participant.state, participant.verdict, participant.away, participant.all_finished
+
     def run(self) -> None:
         participant = self._participant
         while not participant.verdict and not (participant.state and participant.state.phase is Phase.CLOSED):
             self._wake.wait(max(0, participant.wake_at - time.monotonic()))
             self._wake.clear()
-            before = (participant.state, participant.verdict, participant.away)
+            before = self._news()
             self._executor.run(participant.round(self.local))
             if not participant.away:
                 self.last_round = time.monotonic()
-            if before != (participant.state, participant.verdict, participant.away):
+            if before != self._news():
                 self._changed()
 
 

@@ -109,6 +109,7 @@ class Cause(Struct, frozen=True, kw_only=True):
 class Outcome(Struct, frozen=True, kw_only=True):
     status: int
     text: str
+    resumable: bool = False  # a new allocation would go on with the work: time or nodes ran out
 
 
 class Join(Record, frozen=True, kw_only=True):
@@ -118,7 +119,6 @@ class Join(Record, frozen=True, kw_only=True):
     step: int | None = None  # the highest that a worker here has saved
     checkpoints: bool = False  # a worker here has opened a Checkpointer
     leaving: bool = False  # it lends its memory, but trains no more
-    stop: Outcome | None = None
 
 
 class State(Record, frozen=True, kw_only=True):
@@ -136,6 +136,7 @@ class State(Record, frozen=True, kw_only=True):
     spares: tuple[Member, ...] = ()
     master_port: int = 0
     seats: tuple[str, ...] = ()  # the members' names in the last generation that trained
+    veterans: tuple[str, ...] = ()  # names that were members of this launch before this generation
     flushed: bool = False  # since then, a saving generation has run...
     saved: bool = False  # ...and succeeded, so memory may be freed
     gone: tuple[str, ...] = ()  # ids that are not waited for

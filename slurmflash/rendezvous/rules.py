@@ -125,6 +125,7 @@ def conclude(state: State, roll: Roll) -> State | None:
             spares=tuple(member for member in everyone if member.name not in seated),
             master_port=present[members[0].name].master_port,
             seats=tuple(member.name for member in members),
+            veterans=tuple(sorted({*state.veterans, *state.seats})),
             flushed=False,
             saved=False,
             gone=(),
@@ -135,7 +136,9 @@ def conclude(state: State, roll: Roll) -> State | None:
         return _saving(state, everyone)
     if roll.waited < policy.timeout:
         return None
-    return follow(state, Phase.CLOSED, outcome=Outcome(status=Status.FAILED, text=shortfall(state, able)))
+    return follow(
+        state, Phase.CLOSED, outcome=Outcome(status=Status.FAILED, text=shortfall(state, able), resumable=True)
+    )
 
 
 def shortfall(state: State, able: Sequence[Member]) -> str:
@@ -187,9 +190,8 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
         state = replace(state, best_step=best, failures=0)
     if state.outcome:
         return state
-    stop = next((join.stop for join in joins if join.stop), None)
-    if stop or not here:
-        stop = stop or Outcome(status=Status.STOPPED, text="all agents were told to stop")
+    if not here:
+        stop = Outcome(status=Status.STOPPED, text="all agents were told to stop")
         return replace(state, cause=Cause(kind="stop", text=stop.text), outcome=stop)
 
     # The report that ended the generation leads, unless it is an echo. Clocks only order the rest.

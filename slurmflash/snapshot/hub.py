@@ -17,18 +17,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurmflash.config.ckpt import Ckpt
-from slurmflash.errors import PeerError, SlurmflashError, StoreDenied
+from slurmflash.errors import SlurmflashError, StoreDenied
 from slurmflash.events import Emit
 from slurmflash.snapshot import attempts, catalog, plan
 from slurmflash.snapshot.ledger import Ledger, Report, Round
+from slurmflash.snapshot.mirror import Mirror
 from slurmflash.snapshot.model import Node, Seal, SessionKey, SnapshotId, Source, Status
 from slurmflash.snapshot.peers import QUICK_S, Peers
-from slurmflash.snapshot.persister import Persister, holdings
+from slurmflash.snapshot.persister import Persister
 from slurmflash.snapshot.recovery import Recovery, find_commits
 from slurmflash.store import Store
 
 _TICK_S = 1
-_MIRROR_GAP_S = 0.2
 _HEAD_START_S = 1  # restarted workers get the CPU before the persist of what they resume from
 
 
@@ -127,7 +127,8 @@ class Hub:
         if self.savers:
             threading.Thread(target=self._run, name="hub", daemon=True).start()
             if self._settings.mirrors and sum(bool(node.ranks) for node in self._nodes) > 1:
-                threading.Thread(target=self._mirror, name="mirror", daemon=True).start()
+                copier = Mirror(self.key, attempt.history, self._peers, self._settings, self._emit)
+                copier.start(self._next_to_mirror, self._hold_mirrored)
 
     def _number(self) -> attempts.Attempt:
         if not self.savers:  # a last flush, without workers
@@ -233,45 +234,17 @@ class Hub:
             self._lock.notify_all()
         return {"seen": ids[-1].serial, "whole": self._whole.serial}
 
-    def _mirror(self) -> None:
-        tried = self._whole
-        while True:
-            with self._lock:
-                self._lock.wait_for(lambda: self._stopped or self._whole != tried)  # noqa: B023
-            if self._stopped:
-                return
-            with self._talking:
-                assert self._status and self._whole
-                tried, history, done = self._whole, self._status.history, self._mirrored
-                self._mirrored = [*done, tried]  # the shelves learn this no later than its release
-            try:
-                done = [tried] if self._copy(holdings(self._peers, self._settings.dir, history, tried)) else []
-            except SlurmflashError as error:
-                if not isinstance(error, PeerError):  # whether a node is lost is for the agents to say
-                    self._emit("mirror_failed", step=tried.step, error=str(error))
-            with self._talking:
-                self._mirrored = done
-            self._wake()
-            time.sleep(_MIRROR_GAP_S)
+    def _next_to_mirror(self, tried: SnapshotId | None) -> SnapshotId | None:
+        """Waits for a whole snapshot other than that one, and holds it. None at the session's end."""
+        with self._lock:
+            self._lock.wait_for(lambda: self._stopped or (self._whole != tried and not self._bases))
+        with self._talking:
+            if self._stopped or not self._whole:
+                return None
+            self._mirrored = [*self._mirrored, self._whole]  # the shelves learn this no later than its release
+            return self._whole
 
-    def _copy(self, held: plan.Held) -> bool:
-        ring = [node for node in self._world.nodes if node.ranks]
-        calls = {
-            node: {
-                "wanted": Seal(
-                    history=held.history,
-                    id=held.id,
-                    about=held.about,
-                    groups=held.groups,
-                    files=tuple(file for file, _ in tasks),
-                    offsets=(),
-                ),
-                "holders": {file.name: holder for file, holder in tasks},
-            }
-            for node, tasks in plan.mirrors(held, ring, self._settings.mirrors).items()
-        }
-        copied, errors = self._peers.each(
-            calls, "mirror", bool, self._settings.timeout, url=self._settings.dir, key=self.key
-        )
-        self._tolerate(errors)
-        return all(copied.values())
+    def _hold_mirrored(self, snapshots: list[SnapshotId]) -> None:
+        with self._talking:
+            self._mirrored = snapshots
+        self._wake()

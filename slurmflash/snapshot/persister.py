@@ -32,7 +32,7 @@ class Persister:
         self.settings = settings
         self.changed: Callable[[], None] = lambda: None
         self.failure = ""  # of the last persist
-        self.committed: SnapshotId | None = None
+        self._last: tuple[str, SnapshotId] | None = None  # committed, with its history
         self._peers = peers
         self._store = store
         self._emit = emit
@@ -47,7 +47,7 @@ class Persister:
 
     def add(self, history: str, snapshot: SnapshotId) -> None:
         with self._lock:
-            if snapshot != self.committed:
+            if (history, snapshot) != self._last:
                 self._queue[snapshot] = history
                 self._lock.notify_all()
 
@@ -78,6 +78,7 @@ class Persister:
             began = time.monotonic()
             try:
                 self._committed(self._persist(history, snapshot), time.monotonic() - began)
+                self._last = (history, snapshot)
             except SlurmflashError as error:
                 self.fail(snapshot, str(error))
             with self._lock:
@@ -123,7 +124,7 @@ class Persister:
             retention.discard(self._store, folder, whole_step=False)
 
     def _committed(self, commit: Commit, seconds: float) -> None:
-        self.failure, self.committed = "", commit.id
+        self.failure = ""
         size = sum(file.size for file in commit.files)
         path = self._store.url(catalog.step_folder(commit.id.step))
         text = f"committed step {commit.id.step} to {path} ({human(size)} in {seconds:.2f} s)"
