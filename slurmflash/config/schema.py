@@ -3,9 +3,11 @@
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, get_type_hints
 
+from slurmflash.config.check import Check
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.config.declare import duration, setting
 from slurmflash.config.slurm import Slurm
+from slurmflash.config.watch import Hang, Straggler
 from slurmflash.errors import UsageError
 
 
@@ -18,6 +20,9 @@ class Run:
     )
     root: str = setting("runs", "Where runs without a `run.dir` go.")
     name: str = setting("", "Default: new for each job and array task, and stable across requeues.")
+    done_file: str = setting(
+        "", "If set, a script that exits with 0 has finished only if this file exists; else it was interrupted."
+    )
     job: str = setting(
         "",
         "On bare metal, agents with the same value form one job, and others are refused while it lives. "
@@ -62,6 +67,8 @@ class Worker:
         [], "Appended to the script's arguments on later attempts, such as `'--resume last'`.", words=True
     )
     env: dict[str, str] = setting({}, "Variables for the workers: `worker.env.NCCL_DEBUG=INFO`.")
+    fatal_exit_codes: list[int] = setting([], "Exit statuses of a worker that end the job at once, such as `[42]`.")
+    bind_numa: bool = setting(False, "Bind each worker to the CPUs of its GPU's NUMA node.")
     stop_grace: float = duration(
         20, "When the job is stopped, the time from SIGTERM to SIGKILL for scripts with their own checkpoints."
     )
@@ -95,6 +102,9 @@ class Config:
     worker: Worker = field(default_factory=Worker)
     ckpt: Ckpt = field(default_factory=Ckpt)
     rdzv: Rdzv = field(default_factory=Rdzv)
+    check: Check = field(default_factory=Check)
+    hang: Hang = field(default_factory=Hang)
+    straggler: Straggler = field(default_factory=Straggler)
     log: Log = field(default_factory=Log)
     slurm: Slurm = field(default_factory=Slurm)
 
