@@ -9,6 +9,7 @@ from harness import ROOT
 from harness.cluster import Cluster
 from harness.jobs import Machine
 from harness.s3 import S3Server
+from slurmflash.config.values import KEYS
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -37,6 +38,19 @@ def pytest_runtest_protocol(item):
     with open(Path(tempfile.gettempdir(), f"slurmflash-tests-{os.getuid()}.lock"), "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         return (yield)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def site_settings(tmp_path_factory):
+    """Node checks take seconds at each start, so only the tests of them turn them on."""
+    site = tmp_path_factory.mktemp("site") / "site.yaml"
+    site.write_text("check.on_start: false\n" if "check.on_start" in KEYS else "")
+    os.environ |= {"SLURMFLASH_CONFIG": str(site), "XDG_STATE_HOME": str(site.parent)}
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 @pytest.fixture
