@@ -9,8 +9,9 @@ from harness import ROOT
 from harness.cluster import Cluster
 from harness.jobs import Machine
 from harness.s3 import S3Server
-from slurmflash.config.values import KEYS
 from hypothesis import HealthCheck, settings
+
+from slurmflash.config.values import KEYS
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

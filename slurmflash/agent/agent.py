@@ -52,6 +52,7 @@ class Agent:
         executor = Executor(store, lambda text: self._emit("warning", text))
         self._driver = Driver(self._participant, executor, self._wake)
         self._duties = duties.create_all(job, self._node)
+        self._recorder = provenance.Recorder(self._node.store, job.command, self._emit)
         self._local = Local()
         self._stop: Wish | None = None
         self._started = -1  # the last generation whose workers were started
@@ -79,6 +80,7 @@ class Agent:
             time.sleep(_BUSY_S)
         if self._draining:
             self._draining.join(_DRAIN_S)
+        self._recorder.close(_DRAIN_S)
         state = self._state
         for duty in self._duties:
             duty.close(state)
@@ -187,7 +189,7 @@ class Agent:
             listener.close()
         self._note(failure=None)
         if first:
-            _background(lambda: provenance.record(node.store, state.attempt, job.command, self._emit), delay=0.3)
+            self._recorder.note(state.attempt)
             if state.restarts == 1 and not more and not state.checkpoints:
                 self._emit(
                     "warning",
@@ -273,9 +275,8 @@ class Agent:
         return None
 
 
-def _background(work: Callable[[], None], delay: float = 0) -> threading.Thread:
-    thread = threading.Timer(delay, work)
-    thread.daemon = True
+def _background(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
     thread.start()
     return thread
 

@@ -1,7 +1,6 @@
 """What an agent sets up once: its names, sockets, checkpoint keeper and the parent of its workers."""
 
 import os
-import re
 import secrets
 import socket
 import time
@@ -38,8 +37,6 @@ def default_name() -> str:
 class Node:
     def __init__(self, job: Job, name: str, changed: Callable[[], None]) -> None:
         config = job.config
-        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-            raise UsageError(f"agent.name must be letters, digits, '.', '-' and '_', not {name!r}")
         self._job = job
         self.wake = changed
         path = home_path(config.ckpt.shm_dir, config.run.dir, name)

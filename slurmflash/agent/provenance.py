@@ -1,10 +1,12 @@
 """Records each attempt's command and git revision, and warns when they differ from the last one's."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
 import subprocess
+import threading
 import time
 
 from slurmflash.errors import SlurmflashError
@@ -14,6 +16,7 @@ from slurmflash.store import Store
 from slurmflash.store.records import Record, decode, encode, printable
 
 _GIT_S = 20
+_HEAD_START_S = 0.5  # for the workers, before git takes the CPU
 
 
 class Provenance(Record, frozen=True, kw_only=True):
@@ -24,7 +27,31 @@ class Provenance(Record, frozen=True, kw_only=True):
     revision: str  # a commit, with "+" and a hash of the changes where there are any; empty outside git
 
 
-def record(store: Store, attempt: int, command: Command, emit: Emit) -> None:
+class Recorder:
+    """Works through the attempts in order, in the background."""
+
+    def __init__(self, store: Store, command: Command, emit: Emit) -> None:
+        self._record = functools.partial(_record, store, command=command, emit=emit)
+        self._thread: threading.Thread | None = None
+        self._closing = threading.Event()
+
+    def note(self, attempt: int) -> None:
+        def work(before: threading.Thread | None) -> None:
+            self._closing.wait(_HEAD_START_S)
+            if before:
+                before.join()
+            self._record(attempt)
+
+        self._thread = threading.Thread(target=work, args=(self._thread,), name="provenance", daemon=True)
+        self._thread.start()
+
+    def close(self, timeout: float) -> None:
+        self._closing.set()
+        if self._thread:
+            self._thread.join(timeout)
+
+
+def _record(store: Store, attempt: int, command: Command, emit: Emit) -> None:
     code = os.path.dirname(os.path.abspath(command.target)) if command.kind == "script" else os.getcwd()
     now = Provenance(
         attempt=attempt,

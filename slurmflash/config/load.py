@@ -65,9 +65,21 @@ def _literal(value: Any) -> Any:
     return value
 
 
+class _Loader(yaml.BaseLoader):
+    """Reads every value as text, and refuses a key that YAML would let the last one win."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                raise UsageError(f"{name} is given twice (line {key.start_mark.line + 1})")
+            seen.add(name)
+        return super().construct_mapping(node, deep)
+
+
 def _read_file(file: str) -> list[tuple[str, Any]]:
     try:
-        tree = yaml.load(Path(file).read_bytes(), yaml.BaseLoader) or {}
+        tree = yaml.load(Path(file).read_bytes(), _Loader) or {}
         if not isinstance(tree, dict):
             raise UsageError("expected `key: value` lines")
         return [parse(key, raw) for key, raw in _flatten(tree, "")]
@@ -97,3 +109,5 @@ def _check(config: Config) -> None:
         raise UsageError("ckpt.s3.bucket is set, but checkpoints would go to a folder: add ckpt.storage=s3")
     ckpt.shm_dir = os.path.abspath(ckpt.shm_dir)
     parse_ranks(config.log.ranks)
+    if config.agent.name and not re.fullmatch(r"\w[\w.-]{0,99}", config.agent.name):
+        raise UsageError(f"agent.name must be letters, digits, '.', '-' and '_', not {config.agent.name!r}")

@@ -1,0 +1,105 @@
+"""What the rest relies on, in a folder, on S3 and on real NFS."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from harness import ROOT, SCRIPTS, unavailable
+from harness.s3 import MINIO
+
+from slurmflash.errors import StoreError, UsageError
+from slurmflash.store import FOLDER, open_store
+from slurmflash.store.probe import probe
+
+
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
+def store(request, tmp_path):
+    root = f"s3://{request.getfixturevalue('bucket')}" if request.param == "s3" else tmp_path
+    store = open_store(f"{root}/a [b]*é", retry_for=1)
+    store.ensure()
+    return store
+
+
+def test_objects_are_put_listed_and_deleted_by_their_exact_names(store):
+    for key in ("d/x*", "d/xy", "d/e/z"):
+        store.put(key, key.encode())
+    assert store.list("d", sizes=True) == {"x*": 4, "xy": 4, "e": FOLDER}
+    assert (store.get("d/x*"), store.get("d/e/z", 2, 2), store.get("d/xy", 9, 2)) == (b"d/x*", b"e/", b"")
+    store.delete("d/x*")
+    store.delete("d/x*")
+    assert (store.get("d/x*"), store.get("d/xy"), store.list("nothing")) == (None, b"d/xy", {})
+
+
+def test_a_large_object_goes_from_memory_to_memory(store):
+    data, back = memoryview(os.urandom((33 << 20) + 5)), bytearray((33 << 20) + 5)
+    store.put("big", data)
+    assert store.get_into("big", memoryview(back)) == len(data) and back == data
+    assert (store.get_into("big", memoryview(bytearray(3))), store.get_into("no", memoryview(back))) == (
+        len(data),
+        None,
+    )
+
+
+def test_create_has_one_winner_and_knows_its_own_write(store):
+    if store.root.startswith("s3://") and not MINIO:
+        unavailable("moto's conditional writes are not atomic")
+    with ThreadPoolExecutor(6) as threads:
+        for race in range(40):
+            won = list(threads.map(lambda n, race=race: store.create(f"r/{race}", b"%d" % n), range(6)))
+            assert sum(won) == 1 and store.get(f"r/{race}") == b"%d" % won.index(True)
+    assert store.create("r/39", store.get("r/39")), "a request that is sent again must not lose to itself"
+
+
+def test_a_folder_that_is_away_is_waited_for_and_not_made_anew(tmp_path):
+    store = open_store(str(tmp_path / "root"), retry_for=0.2)
+    with pytest.raises(StoreError, match=r"cannot write .*root/a/b: No such file.*tried for 0.2 s"):
+        store.put("a/b", b"1")
+    assert not list(tmp_path.iterdir())
+    store.retry_for = 30
+    threading.Timer(0.2, store.ensure).start()
+    store.put("a/b", b"1")
+    assert store.get("a/b") == b"1"
+
+
+@pytest.mark.slow
+def test_a_server_that_ignores_conditional_writes_is_refused_for_coordination(monkeypatch):
+    class Careless(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_PUT(self):
+            self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            self.send_response(200)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_DELETE = do_PUT
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Careless) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "a")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "b")
+        probe("ckpt.dir", "s3://bucket/c", coordinates=False)
+        with pytest.raises(UsageError, match="ignores conditional writes"):
+            probe("run.dir", "s3://bucket/r", coordinates=True)
+        server.shutdown()
+
+
+@pytest.mark.cluster
+def test_two_real_nfs_clients_see_each_others_records_at_once_and_run_a_job():
+    if os.geteuid() or not shutil.which("linux.uml"):
+        unavailable("real NFS clients need root and tests/testbed/setup")
+    command = f"{sys.executable} {SCRIPTS / 'nfs_client.py'}"
+    done = subprocess.run([ROOT / "tests/testbed/realnfs", command, command], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "A: stat is blind: True" in done.stdout, "the clients do cache failed lookups"
+    wins = [set(line.split()[2:]) for line in done.stdout.splitlines() if line[3:].startswith("won")]
+    assert len(wins) == 2 and not wins[0] & wins[1] and len(wins[0] | wins[1]) == 20
+    for client in "AB":
+        assert f"{client}: [slurmflash" in done.stdout and done.stdout.count("job finished") == 2
+    assert done.stdout.count("attempt 1: 2 ranks on A, B") == 2
