@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from slurmflash.errors import CheckpointError as CheckpointError
     from slurmflash.errors import SlurmflashError as SlurmflashError
     from slurmflash.errors import StateError as StateError
+    from slurmflash.progress import phase as phase
 
 _EXPORTS = {
     "Checkpointer": "ckpt.checkpointer",
@@ -24,6 +25,7 @@ _EXPORTS = {
     "replicated": "ckpt.objects",
     "accumulate": "data.accumulate",
     "ElasticSampler": "data.sampler",
+    "phase": "progress",
     "CheckpointError": "errors",
     "SlurmflashError": "errors",
     "StateError": "errors",

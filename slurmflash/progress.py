@@ -1,0 +1,141 @@
+"""A worker's signs of life, on a board: a small file in shared memory that the worker maps and its agent reads.
+
+Noting something is a store to memory, with no system call. Without an agent, the board is private memory.
+"""
+
+import contextlib
+import math
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+
+from slurmflash.errors import UsageError
+
+VARIABLE = "SLURMFLASH_BOARD"
+
+# The board is an array of doubles, then a ring of (own work, whole step) in seconds, then the phase's name.
+PID, BEATS, STEPS, SAVED, WAITING, ALLOWANCE, REPLICAS, TIMED, _RING = range(9)
+_RING_STEPS = 500
+_NAME = 8 * (_RING + 2 * _RING_STEPS)
+SIZE = _NAME + 100
+
+
+@dataclass(frozen=True)
+class Reading:
+    pid: int = 0  # the process that is watched
+    beats: int = 0  # changes with every sign of life
+    steps: int = 0  # of the optimizers, in this attempt
+    saved: int | None = None
+    waiting: bool = False  # for other ranks
+    phase: str = ""
+    allowance: float = 0  # the phase's timeout
+    replicas: int = 0  # equal on ranks that are known to do the same work, else 0
+    timed: int = 0  # steps that have been timed...
+    times: tuple[tuple[float, float], ...] = ()  # ...and the newest of them
+
+
+def read(data: bytes, since: int | None = None) -> Reading:
+    """With `since`, an earlier reading's `timed`, it has the steps timed after that."""
+    cells = memoryview(data)[:_NAME].cast("d")
+    timed = int(cells[TIMED])
+    first = timed if since is None else max(since, timed - _RING_STEPS + 1)
+    places = [_RING + 2 * (number % _RING_STEPS) for number in range(first, timed)]
+    return Reading(
+        pid=int(cells[PID]),
+        beats=int(cells[BEATS]),
+        steps=int(cells[STEPS]),
+        saved=int(cells[SAVED]) - 1 if cells[SAVED] else None,
+        waiting=bool(cells[WAITING]),
+        phase=data[_NAME:].rstrip(b"\0").decode(errors="ignore"),
+        allowance=cells[ALLOWANCE],
+        replicas=int(cells[REPLICAS]),
+        timed=timed,
+        times=tuple((cells[place], cells[place + 1]) for place in places),
+    )
+
+
+class Board:
+    def __init__(self, memory: mmap.mmap | bytearray) -> None:
+        self._memory = memory
+        self._phases: dict[object, tuple[str, float]] = {}
+        self.cells = memoryview(memory)[:_NAME].cast("d")
+        self.on_rest: Callable[[bool], None] = lambda _: None  # told when time stops and starts being a step's work
+
+    def beat(self) -> None:
+        self.cells[BEATS] += 1
+
+    def time_step(self, own: float, whole: float) -> None:
+        place = _RING + 2 * (int(self.cells[TIMED]) % _RING_STEPS)
+        self.cells[place], self.cells[place + 1] = own, whole
+        self.cells[TIMED] += 1
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        self.beat()
+        self.on_rest(True)
+        try:
+            yield
+        finally:
+            self.on_rest(False)
+            self.beat()
+
+    @contextlib.contextmanager
+    def phase(self, name: str, allowance: float) -> Iterator[None]:
+        self._phases[key := object()] = (name, allowance)
+        self._show_phase()
+        try:
+            with self.resting():
+                yield
+        finally:
+            del self._phases[key]
+            self._show_phase()
+
+    def _show_phase(self) -> None:
+        name, allowance = [("", 0.0), *self._phases.values()][-1]
+        self._memory[_NAME:] = name.encode(errors="replace")[: SIZE - _NAME].ljust(SIZE - _NAME, b"\0")
+        self.cells[ALLOWANCE] = allowance
+
+
+def board() -> Board:
+    return _board_at(os.environ.get(VARIABLE, ""))  # a warm worker gets its environment after its imports
+
+
+@cache
+def _board_at(path: str) -> Board:
+    try:
+        with open(path, "r+b") as file:
+            return Board(mmap.mmap(file.fileno(), SIZE))
+    except (OSError, ValueError):
+        return Board(bytearray(SIZE))
+
+
+@contextlib.contextmanager
+def phase(name: str, timeout: float | str | None = None) -> Iterator[None]:
+    """Marks a stretch without optimizer steps, such as an evaluation. It also works as a decorator.
+
+    While any rank is inside, the job counts as hung only after `timeout` without progress: seconds, or text such
+    as "20m". Without a timeout, it may take any time. Of nested phases, the innermost counts.
+    """
+    with board().phase(str(name) or "unnamed", _allowance(timeout)):
+        yield
+
+
+@contextlib.contextmanager
+def saving(step: int) -> Iterator[None]:
+    """A save is progress, and its time is not a step's work. Its waits for storage need a `phase`."""
+    with (mine := board()).resting():
+        yield
+        mine.cells[SAVED] = step + 1
+
+
+def _allowance(timeout: float | str | None) -> float:
+    if timeout is None:
+        return math.inf
+    text = str(timeout)
+    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
+    with contextlib.suppress(ValueError):
+        if (seconds := float(text[:-1]) * unit if unit else float(text)) > 0:
+            return seconds
+    raise UsageError(f"the timeout of a phase must be positive seconds, or text such as 90s, 10m, 2h, not {timeout!r}")
