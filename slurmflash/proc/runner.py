@@ -14,6 +14,8 @@ import traceback
 import types
 from typing import Any
 
+from slurmflash.proc import ATTACH
+
 _DETAILS = 16_000
 
 
@@ -24,6 +26,8 @@ def run(job: dict[str, Any], control: socket.socket) -> None:
         _serve_store(job["listener"])
     pid = os.getpid()
     try:
+        if module := os.environ.pop(ATTACH, ""):
+            importlib.import_module(module).attach()
         _run_as_main(kind, target, args)
     except SystemExit as end:
         if end.code and os.getpid() == pid:
@@ -62,6 +66,8 @@ def _run_as_main(kind: str, target: str, args: list[str]) -> None:
     vars(main)["__builtins__"] = builtins
     _replaced.append(sys.modules["__main__"])
     sys.modules["__main__"] = main
+    if "__mp_main__" in sys.modules:  # multiprocessing's alias, by which spawned children name the script's classes
+        sys.modules["__mp_main__"] = main
     sys.argv = [target, *args]
     if kind == "module":
         sys.path.insert(0, os.getcwd())

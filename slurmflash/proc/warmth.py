@@ -21,16 +21,19 @@ _MODULES = (
     "slurmflash.ckpt.checkpointer",
     "slurmflash.ckpt.notice",
     "slurmflash.data.accumulate",
+    "slurmflash.watch.meter",
+    "slurmflash.watch.worker",
 )
 _WHERE_PRESENT = ("torch.profiler._cupti_monitor", "torch.utils.serialization", "numpy.random")
 _READ_AT_IMPORT = re.compile(r"(PYTORCH|TORCH(?!_NCCL|_DISTRIBUTED|_HOME)|OMP|MKL|OPENBLAS)[A-Z]*_[A-Z_]+")
+_READ_BY_COMPILER = re.compile(r"TORCH(INDUCTOR|DYNAMO|_COMPILE)_(?!CACHE_DIR)[A-Z_]+")
 _PROBE_S = 10
 
 
 def warm_up(preload: Sequence[str], script: str) -> str:
     """Imports what workers will need. Returns why forking is unsafe, or nothing."""
     if script and (variable := set_before_torch(script)):
-        return f"{script} sets {variable} before it imports torch (set it with worker.env.{variable} instead)"
+        return f"{script} sets {variable}, which torch reads on import (set it with worker.env.{variable} instead)"
     gc.disable()
     try:
         for name in _MODULES:
@@ -42,7 +45,7 @@ def warm_up(preload: Sequence[str], script: str) -> str:
         for name in preload:
             importlib.import_module(name)
         del sys.path[0]
-    except Exception as error:  # noqa: BLE001 (importing runs anyone's code; a cold worker shows the rest)
+    except (Exception, SystemExit) as error:  # noqa: BLE001 (importing runs anyone's code)
         return f"importing {name} failed: {error!r}"
     finally:
         gc.freeze()  # or each worker's first collection would copy every page
@@ -64,16 +67,33 @@ def set_before_torch(script: str) -> str:
             statements = ast.parse(file.read()).body
     except (OSError, SyntaxError, ValueError):
         return ""  # the worker reports it
+    # A script's `import torch` leaves the compiler for later, but the warm parent has read its settings.
+    for line in ast.unparse(ast.Module(statements, [])).splitlines():
+        if variable := _sets(line, _READ_BY_COMPILER):
+            return variable
+    variable, imports = _scan(statements)
+    if variable or imports:
+        return variable
+    bodies = [_scan(function.body) for function in statements if isinstance(function, ast.FunctionDef)]
+    return next((variable for variable, imports in bodies if variable and imports), "")
+
+
+def _scan(statements: list[ast.stmt]) -> tuple[str, bool]:
+    """The first such variable that these statements set, and whether they import torch."""
+    variable = ""
     for statement in statements:
         if isinstance(statement, ast.FunctionDef | ast.ClassDef):
             continue
         text = ast.unparse(statement)
         if re.match(r"(from |import (.*, )?)torch\b", text):
-            break
-        if re.search(r"environ(\[.*\] =|\.setdefault|\.update)|putenv", text):
-            if match := _READ_AT_IMPORT.search(text):
-                return match[0]
-    return ""
+            return variable, True
+        variable = variable or _sets(text, _READ_AT_IMPORT)
+    return variable, False
+
+
+def _sets(statement: str, names: re.Pattern[str]) -> str:
+    assigns = re.search(r"environ(\[.*\] = |\.setdefault|\.update| \|= )|putenv", statement)
+    return match[0] if assigns and (match := names.search(statement)) else ""
 
 
 def reseed() -> None:

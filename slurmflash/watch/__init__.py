@@ -1,0 +1,9 @@
+"""Hangs and stragglers.
+
+In a worker, `worker` and `meter` keep the board of `slurmflash.progress` up to date. In the agent, `hangs` and
+`stragglers` do the I/O, and `diagnosis` and `votes` decide. Only `meter` loads torch.
+"""
+
+import signal
+
+DUMP_SIGNAL = signal.SIGURG  # ignored by default, so it cannot harm a process that has lost our handler

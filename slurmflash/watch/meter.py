@@ -1,0 +1,98 @@
+"""Hooks a stopwatch into torch: optimizer steps, waits for collectives, and DDP's wait at the end of backward.
+
+It adds no collective and no device synchronisation.
+"""
+
+import contextlib
+import weakref
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.hooks import unserializable_hook
+
+from slurmflash.progress import REPLICAS, STEPS, Board
+from slurmflash.watch.stopwatch import Clock, Stopwatch
+
+
+class DeviceClock(Clock):
+    """Marks are events on the current stream, as the host runs ahead of the device and does not see it wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def mark(self) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            return None
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def reached(self, mark: Any) -> bool:
+        return bool(mark.query())
+
+    def between(self, first: Any, second: Any) -> float:
+        try:
+            return max(0.0, float(first.elapsed_time(second)) / 1000)
+        except RuntimeError:  # a mark on another stream has not been reached
+            return 0.0
+
+
+class Meter:
+    def __init__(self, board: Board) -> None:
+        self.stopwatch = Stopwatch(board)
+        self._board = board
+        self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+        self._work: list[object] = []  # what tells this rank's work from other work
+
+    def module_added(self, parent: torch.nn.Module, name: str, child: object) -> None:
+        if isinstance(parent, DistributedDataParallel):
+            self._wrappers.add(parent)
+
+    def stepped(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._board.cells[STEPS] or self._wrappers:
+            self._survey(optimizer)
+        self.stopwatch.stepped(id(optimizer))
+
+    def _survey(self, optimizer: torch.optim.Optimizer) -> None:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        if not self._board.cells[STEPS] and parameters and parameters[0].is_cuda:
+            self.stopwatch.clock = DeviceClock(parameters[0].device)
+        while self._wrappers:
+            wrapper = self._wrappers.pop()
+            trained = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
+            for parameter in trained[:1] + trained[1:][-1:]:  # either may be unused
+                parameter.register_hook(unserializable_hook(lambda _: self._in_backward()))
+            with contextlib.suppress(AttributeError, KeyError, ValueError):  # it failed to start, or its group ended
+                self._work.append(dist.get_process_group_ranks(wrapper.process_group))
+        if meshes := {parameter.device_mesh for parameter in parameters if hasattr(parameter, "device_mesh")}:
+            self._work += [mesh.mesh.flatten().tolist() for mesh in meshes]
+        if self._work:
+            described = (sorted(map(str, self._work)), sum(parameter.numel() for parameter in parameters))
+            self._board.cells[REPLICAS] = 1 + zlib.crc32(str(described).encode())
+
+    def _in_backward(self) -> None:
+        """Autograd runs its callbacks in order, once all gradients are computed. DDP waits in one that it
+        queues after this, and a callback that is queued by a callback comes last."""
+        if torch.compiler.is_compiling():
+            return
+        queue = torch.autograd.Variable._execution_engine.queue_callback
+
+        def computed() -> None:
+            self.stopwatch.wait(True)
+            queue(lambda: self.stopwatch.wait(False))
+
+        queue(computed)
+
+
+def install(board: Board) -> None:
+    meter = Meter(board)
+    register_module_module_registration_hook(meter.module_added)
+    # Unlike torch.compiler.disable, this does not import the compiler before an optimizer does.
+    register_optimizer_step_post_hook(torch._disable_dynamo(lambda optimizer, *_: meter.stepped(optimizer)))
+    if dist.is_available():
+        dist.Work.wait = meter.stopwatch.timing(dist.Work.wait)  # type: ignore[method-assign]

@@ -1,0 +1,21 @@
+"""What the two watchers of a node share: they live as long as one generation's workers, each on its own thread."""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from slurmflash.events import Emit
+from slurmflash.rendezvous.records import Member, State
+from slurmflash.store import Store
+from slurmflash.watch.probe import Probe
+
+
+@dataclass
+class Post:
+    me: Member
+    state: State  # kept up to date by the agent
+    probes: Sequence[Probe]
+    store: Store
+    emit: Emit
+    wake: Callable[[], None]  # tells the agent that there is a wish
+    ended: threading.Event = field(default_factory=threading.Event)

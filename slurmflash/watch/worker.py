@@ -1,0 +1,147 @@
+"""Runs in a worker: claims its board, has its steps metered, and tells the agent its stacks on request.
+
+It never loads torch for a script that does not.
+"""
+
+import _thread
+import contextlib
+import faulthandler
+import importlib
+import importlib.util
+import json
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import Any
+
+from slurmflash import progress
+from slurmflash.watch import DUMP_SIGNAL
+
+_DEEPEST = 100
+
+
+def attach() -> None:
+    """For the process that the agent has started."""
+    if _claim():
+        _after_torch(_meter)
+
+
+def attach_with_torch() -> None:
+    """For any Python below a program: the first to load torch is the rank, for as long as it lives."""
+    _after_torch(attach)
+
+
+def _meter() -> None:
+    importlib.import_module("slurmflash.watch.meter").install(progress.board())
+
+
+def _claim() -> bool:
+    path, board = os.environ.get(progress.VARIABLE), progress.board()
+    owner = int(board.cells[progress.PID])
+    if not path or (owner and os.path.exists(f"/proc/{owner}")):
+        return False
+    try:
+        listener = socket.socket(socket.AF_UNIX)
+        folder = os.open(os.path.dirname(path), os.O_PATH)  # the path of a socket has at most 108 bytes
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(f"{path}.socket")
+        listener.bind(f"/proc/self/fd/{folder}/{os.path.basename(path)}.socket")
+        os.close(folder)
+        listener.settimeout(None)  # whatever default the script has set
+        listener.listen()
+        faulthandler.register(DUMP_SIGNAL, os.open(f"{path}.dump", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
+    except OSError:  # as in a container that cannot see the agent's folder
+        return False
+    _thread.start_new_thread(_serve, (listener,))  # unknown to `threading`, so a script that joins all is not held up
+    board.cells[progress.PID], board.cells[progress.WAITING] = os.getpid(), 0
+    board.beat()
+    return True
+
+
+class _AfterImport:
+    """A finder that has the usual ones find torch, and acts once it has been loaded."""
+
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action = action
+        self._searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_act(module: ModuleType) -> None:
+                load(module)
+                if module.__name__ == name and self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    self._action()
+
+            spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
+        return spec
+
+
+def _after_torch(action: Callable[[], object]) -> None:
+    if "torch" in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _AfterImport(action))
+
+
+def _serve(listener: socket.socket) -> None:
+    """A request is a line that says where the flight record goes. The stacks are sent first, as that may block."""
+    with contextlib.suppress(OSError):
+        while True:
+            connection, _ = listener.accept()
+            with contextlib.suppress(OSError, ValueError), connection, connection.makefile("rb") as stream:
+                flight_path = json.loads(stream.readline())
+                for part in (_stacks, lambda: _flight(flight_path)):  # noqa: B023
+                    connection.sendall(json.dumps(part()).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+
+def _stacks() -> dict[str, list[tuple[str, int, str]]]:
+    """By thread, with the main one first, and the innermost frame last."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    main = threading.main_thread().ident
+    return {
+        f"{names.get(ident, 'thread')} ({ident:x})": _unwind(frames[ident])
+        for ident in sorted(frames, key=lambda ident: ident != main)
+    }
+
+
+def _unwind(frame: FrameType | None) -> list[tuple[str, int, str]]:
+    found: list[tuple[str, int, str]] = []
+    while frame and len(found) < _DEEPEST:
+        found.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
+        frame = frame.f_back
+    return found[::-1]
+
+
+def _flight(path: str) -> dict[str, Any]:
+    """Keeps torch's record of the last collectives, NCCL's or else gloo's, and names the oldest unfinished one."""
+    c10d = sys.modules.get("torch._C._distributed_c10d")
+    for name in ("_dump_nccl_trace", "_dump_fr_trace"):
+        with contextlib.suppress(AttributeError, RuntimeError):  # not in this build of torch
+            if entries := json.loads(getattr(c10d, f"{name}_json")()).get("entries"):
+                open_entries = [entry for entry in entries if not entry.get("retired", True)]
+                entry = open_entries[0] if open_entries else entries[-1]
+                group = entry.get("process_group", "?")[0]
+                text = f"{entry.get('profiling_name')} {entry.get('collective_seq_id')} of group {group}"
+                try:
+                    with open(path, "wb") as file:
+                        file.write(getattr(c10d, name)())
+                except OSError:
+                    path = ""
+                return {"collective": text, "pending": bool(open_entries), "flight": path}
+    return {}
