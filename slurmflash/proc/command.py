@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 from collections.abc import Sequence
 from typing import Literal
 
@@ -42,8 +43,13 @@ def parse(words: Sequence[str], overrides: Sequence[str] = ()) -> Command:
         rest = rest[1:] if rest[:1] == ["-u"] else rest
         if rest[:1] == ["-m"] and _LAUNCHER_MODULES.intersection(rest[1:2]):
             return parse(rest, overrides)
-        if program == first and rest and (rest[0] == "-m" or not rest[0].startswith("-")):
-            return parse(rest, overrides)  # a bare `python` means ours, whatever is first on PATH
+        ours = program == first or _is_our_python(first)  # a bare `python` means ours, whatever is first on PATH
+        if rest and not rest[0].startswith("-") and not os.path.exists(rest[0]):
+            raise UsageError(f"no such script or program: {rest[0]} (in {os.getcwd()})")
+        if ours and rest and (rest[0] == "-m" or rest[0].endswith(".py")):
+            return parse(rest, overrides)
+        if ours and rest and os.path.isfile(rest[0]):
+            return Command("script", rest[0], tuple(rest[1:]))
     if first == "-m":
         if not rest:
             raise UsageError("-m needs the name of a module")
@@ -65,6 +71,12 @@ def parse(words: Sequence[str], overrides: Sequence[str] = ()) -> Command:
     if not first.endswith(".py") and shutil.which(first):
         return Command("program", first, tuple(words[1:]))
     raise UsageError(f"no such script or program: {first} (in {os.getcwd()})")
+
+
+def _is_our_python(path: str) -> bool:
+    """Virtual environments share one executable, and differ by the folder of their link to it."""
+    beside = os.path.realpath(os.path.dirname(path)) == os.path.realpath(os.path.dirname(sys.executable))
+    return beside and os.path.realpath(path) == os.path.realpath(sys.executable)
 
 
 def _launcher(name: str, words: list[str], overrides: Sequence[str]) -> UsageError:

@@ -105,7 +105,8 @@ class Parent:
             self._control.set_inheritable(True)
             command = [*module_command("slurmflash.proc.runner"), str(self._control.fileno()), json.dumps(job)]
         try:
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that
+                signal.signal(number, signal.SIG_DFL)
             os.execvp(command[0], command)
         except OSError as error:
             print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)

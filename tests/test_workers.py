@@ -1,0 +1,213 @@
+"""Starting and ending workers: warm and cold, scripts, modules and programs."""
+
+import json
+import os
+import signal
+import sys
+import textwrap
+
+import psutil
+import pytest
+from harness import until
+
+from slurmflash.errors import UsageError
+from slurmflash.proc.command import Command, parse
+from slurmflash.proc.output import Pump
+from slurmflash.proc.spawner import Spawner
+from slurmflash.proc.warmth import set_before_torch
+
+FACTS = """
+import json, os, random, signal, sys
+facts = {"warm": "torch" in sys.modules, "argv": sys.argv, "path": sys.path[0], "name": __name__, "file": __file__}
+facts |= {"given": os.environ["GIVEN"], "stdin": sys.stdin.read(), "blocked": list(signal.pthread_sigmask(0, []))}
+facts["handlers"] = {number.name: str(signal.getsignal(number)) for number in signal.Signals}
+print(json.dumps(facts))
+"""
+SEEDS = """
+import json, random, numpy, torch
+print(json.dumps([random.random(), numpy.random.rand(), torch.rand(1).item(), torch.initial_seed()]))
+"""
+CHILDREN = """
+import json, multiprocessing, torch
+from torch.utils.data import DataLoader
+
+class Result(int):
+    pass
+
+def square(number):
+    return Result(number * number)
+
+if __name__ == "__main__":
+    found = {"loader": [batch.item() for batch in DataLoader(range(4), num_workers=2)]}
+    for method in ("fork", "spawn"):
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            found[method] = pool.map_async(square, [2, 3]).get(40)
+    print(json.dumps(found))
+"""
+FAMILY = """
+import os, subprocess, time
+last = os.environ["SLURMFLASH_ATTEMPT"] == "2"  # a child that leaves the worker's group lives as long as the agent
+children = [subprocess.Popen(["sleep", "600"], start_new_session=apart) for apart in (False, last)]
+print("family", os.getppid(), os.getpid(), *(child.pid for child in children))
+time.sleep(600)
+"""
+
+
+def write(folder, name, text):
+    (path := folder / name).write_text(textwrap.dedent(text))
+    return str(path)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+class Parent:
+    def __init__(self, *, warm, preload=(), script=""):
+        self.warnings = []
+        self.spawner = Spawner(
+            os.environ, warm=warm, preload=preload, script=script, warn=self.warnings.append, changed=lambda: None
+        )
+
+    def run(self, target, *args, kind="script"):
+        job = {"kind": kind, "target": target, "args": list(args), "env": {"GIVEN": "a b"}, "title": "worker"}
+        child, lines = self.spawner.spawn(job), []
+        Pump(child.output, None, lines.append).finish(60)
+        until(lambda: child.status is not None, f"{target} to end")
+        return child, b"\n".join(lines).decode()
+
+    def result(self, target, *args, kind="script"):
+        child, output = self.run(target, *args, kind=kind)
+        assert child.status == 0, output
+        return json.loads(output.splitlines()[-1])
+
+
+@pytest.fixture
+def parent(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    started = []
+    yield lambda **options: started.append(Parent(**options)) or started[-1]
+    for one in started:
+        one.spawner.close()
+
+
+@pytest.mark.slow
+def test_a_warm_worker_is_like_a_cold_one(parent, tmp_path):
+    warm, cold = parent(warm=True), parent(warm=False)
+    script = write(tmp_path, "facts.py", FACTS)
+    for kind, target in [("script", script), ("module", "facts")]:
+        plain = cold.result(sys.executable, *(["-m"] * (kind == "module")), target, "x y", kind="program")
+        assert plain["argv"] == [script, "x y"] and plain["given"] == "a b" and not plain["warm"]
+        assert cold.result(target, "x y", kind=kind) == plain
+        assert warm.result(target, "x y", kind=kind) == plain | {"warm": True}
+
+    seeds = write(tmp_path, "seeds.py", SEEDS)
+    assert all(first != second for first, second in zip(warm.result(seeds), warm.result(seeds), strict=True))
+    children = warm.result(write(tmp_path, "children.py", CHILDREN))
+    assert children == {"loader": [0, 1, 2, 3], "fork": [4, 9], "spawn": [4, 9]}
+
+    ending = (
+        "import atexit, threading; atexit.register(print, 'at exit'); threading.Timer(0.1, print, ['thread']).start()"
+    )
+    for one in (warm, cold):
+        assert one.run(write(tmp_path, "ending.py", ending))[1].split("\n") == ["thread", "at exit"]
+        child, output = one.run(write(tmp_path, "raises.py", "raise KeyError('no such')"))
+        assert (child.status, child.summary) == (1, "KeyError: 'no such'") and "slurmflash/proc" not in output
+        assert one.run(write(tmp_path, "exits.py", "raise SystemExit(7)"))[0].status == 7
+        assert one.run("no_such_module", kind="module")[0].summary.endswith("No module named no_such_module")
+    assert not warm.warnings
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "why"),
+    [
+        ("import threading, time; threading.Thread(target=time.sleep, args=[99], daemon=True).start()", "a thread"),
+        ("raise SystemExit('no licence')", "importing early failed: SystemExit('no licence')"),
+    ],
+    ids=["thread", "exit"],
+)
+def test_an_unsafe_preload_starts_workers_cold_and_says_why(parent, tmp_path, module, why):
+    write(tmp_path, "early.py", module)
+    script = write(tmp_path, "facts.py", FACTS)
+    one = parent(warm=True, preload=["early"], script=script)
+    assert not one.result(script)["warm"]
+    (warning,) = one.warnings
+    assert "workers start cold" in warning and why in warning
+
+
+@pytest.mark.slow
+def test_a_script_may_set_its_threads_before_it_imports_torch(parent, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    text = "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch\nprint(torch.get_num_threads())"
+    one = parent(warm=True, script=(script := write(tmp_path, "threads.py", text)))
+    assert one.result(script) == 1
+    assert "sets OMP_NUM_THREADS, which torch reads on import" in one.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "variable"),
+    [
+        ("os.environ.setdefault('MKL_NUM_THREADS', '1')\nimport torch", "MKL_NUM_THREADS"),
+        ("os.environ |= {'OMP_NUM_THREADS': '1'}\nimport torch", "OMP_NUM_THREADS"),
+        ("import torchlike\nos.environ['TORCH_LOGS'] = 'x'\nfrom torch import nn", "TORCH_LOGS"),
+        ("def main():\n    os.environ['OMP_NUM_THREADS'] = '1'\n    import torch", "OMP_NUM_THREADS"),
+        ("for name in ['OMP_NUM_THREADS']:\n    os.environ[name] = '1'\nimport torch", "OMP_NUM_THREADS"),
+        ("import os, torch.nn\nos.environ['OMP_NUM_THREADS'] = '1'", ""),
+        ("def main():\n    os.environ['OMP_NUM_THREADS'] = '1'\nimport torch", ""),
+        ("os.environ['TORCH_NCCL_BLOCKING_WAIT'] = '1'\nprint(os.environ['OMP_NUM_THREADS'] == '1')\nimport torch", ""),
+        ("import torch\ndef main():\n    os.environ['TORCHINDUCTOR_MAX_AUTOTUNE'] = '1'", "TORCHINDUCTOR_MAX_AUTOTUNE"),
+        ("not python (", ""),
+    ],
+)
+def test_variables_that_torch_reads_on_import_are_found(tmp_path, text, variable):
+    assert set_before_torch(write(tmp_path, "script.py", text)) == variable
+
+
+def test_a_python_before_the_script_is_ours_or_a_program(tmp_path):
+    script, bare = write(tmp_path, "train.py", ""), write(tmp_path, "train", "")
+    (other := tmp_path / "python3").symlink_to(sys.executable)  # as in another virtual environment
+    for python in ("python", sys.executable):
+        assert parse([python, "-u", script, "-x"]) == Command("script", script, ("-x",))
+        assert parse([python, bare]) == Command("script", bare)
+        assert parse([python, "-m", "a.b", "c"]) == Command("module", "a.b", ("c",))
+    assert parse([str(other), script]) == Command("program", str(other), (script,))
+    for python in ("python", sys.executable, str(other)):
+        with pytest.raises(UsageError, match=r"no such script or program: missing\.py"):
+            parse([python, "missing.py"])
+
+
+def test_a_program_gets_its_arguments_and_default_signals(parent):
+    one = parent(warm=False)
+    child, output = one.run(
+        "sh", "-c", 'echo "$GIVEN|$0"; grep SigIgn /proc/self/status; exit 3', "x y", kind="program"
+    )
+    given, ignored = output.split("\n")
+    assert (child.status, given) == (3, "a b|x y")
+    assert not int(ignored.split()[1], 16) & sum(1 << number - 1 for number in (signal.SIGPIPE, signal.SIGXFSZ))
+    child, output = one.run("no-such-program", kind="program")
+    assert child.status == 127 and "cannot run no-such-program" in output
+
+
+@pytest.mark.slow
+def test_workers_and_their_children_die_with_their_parent_and_with_the_agent(machine):
+    job = machine.run("worker.warm=false", "--", write(machine.folder, "family.py", FAMILY))
+
+    def family(number):
+        until(lambda: len(job.find("family ")) > number, lambda: f"start {number} of the worker:\n{job.console}")
+        return [int(pid) for pid in job.find(r"family (\d+) (\d+) (\d+) (\d+)")[number]]
+
+    def die(pids):
+        until(lambda: all(map(gone, pids)), lambda: f"the end of {[p for p in pids if not gone(p)]} in {pids}", 20)
+
+    os.kill(family(0)[1], signal.SIGKILL)
+    die(family(0)[1:])
+    os.kill(family(1)[0], signal.SIGKILL)
+    die(family(1))
+    job.expect("the parent process of the workers died")
+    last = family(2)
+    os.kill(psutil.Process(last[0]).ppid(), signal.SIGKILL)
+    die(last)
