@@ -1,0 +1,151 @@
+"""`slurmflash check`: works out where it is run, and then is one node, or starts them all."""
+
+import contextlib
+import json
+import os
+import re
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+import msgspec
+
+from slurmflash.bundled import module_command
+from slurmflash.check.node import NodeCheck
+from slurmflash.check.records import CHECKS, Plan, Verdict
+from slurmflash.check.rounds import Roster, verdict_key
+from slurmflash.config.schema import Config
+from slurmflash.errors import SlurmflashError, Status, UsageError
+from slurmflash.net import address
+from slurmflash.proc.spawner import Spawner
+from slurmflash.slurm import steps
+from slurmflash.slurm.allocation import Allocation
+from slurmflash.store import Store, open_store
+from slurmflash.store.probe import probe
+from slurmflash.store.records import decode
+
+_VARIABLE = "SLURMFLASH_CHECK"
+_EXIT_S = 5
+
+
+def run(config: Config, allocation: Allocation | None) -> Verdict | None:
+    """None on those of srun's tasks that leave the printing, and the exit status, to another."""
+    if allocation and allocation.step and not config.nodes.local and int(os.environ.get("SLURM_LOCALID", 0)):
+        return None  # one task checks all of its node
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    address.choose(config.agent.address, config.agent.interface, alone=True)
+    probe("run.dir", config.run.dir, coordinates=True)
+    with contextlib.suppress(SlurmflashError):  # if this matters, it is a finding
+        open_store(config.ckpt.dir, retry_for=0, request_timeout=5).ensure()
+    fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
+    name = config.agent.name or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    if config.nodes.local:
+        names = [f"{config.agent.name or 'local'}{number}" for number in range(config.nodes.local)]
+        return _supervise(config, fresh, {name: [] for name in names}, os.environ)
+    if allocation and config.agent.name:
+        raise UsageError("under Slurm each node has its own name; leave agent.name out")
+    if allocation and allocation.step is None:
+        prefixes = steps.step_commands(allocation, config.slurm.srun_args)
+        return _supervise(config, fresh, prefixes, steps.step_environment(os.environ))
+    if allocation:
+        check_id = f"slurm-{allocation.job_id}-{allocation.requeues}-{allocation.step}"
+        verdict, proposed = _take_part(config, _roster(config, check_id, allocation.step_nodes), name)
+        return verdict if proposed else None
+    count = config.nodes.max or config.nodes.min or 1
+    if count == 1:
+        return _take_part(config, _roster(config, fresh, [name]), name)[0]
+    return _among_hosts(config, name, count)
+
+
+def _roster(config: Config, check_id: str, names: Sequence[str], count: int = 0) -> Roster:
+    wait, dead_after = config.check.wait, config.rdzv.dead_after
+    return Roster(id=check_id, names=tuple(names), count=count or len(names), wait=wait, dead_after=dead_after)
+
+
+def _warn(text: str) -> None:
+    print(f"slurmflash: warning: {text}", file=sys.stderr, flush=True)
+
+
+def _take_part(config: Config, roster: Roster, name: str) -> tuple[Verdict, bool]:
+    agent = config.agent
+    own = address.choose(agent.address, agent.interface, alone=bool(config.nodes.local) or roster.count == 1)
+    interface = address.interfaces().get(own, "lo")
+    environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1", **os.environ}
+    if agent.address or agent.interface:
+        environment |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    spawner = Spawner(
+        environment | config.worker.env, warm=False, preload=(), script="", warn=_warn, changed=lambda: None
+    )
+    try:
+        return NodeCheck(config, roster, name, own, spawner).run(_warn)
+    finally:
+        spawner.close()
+
+
+def _among_hosts(config: Config, name: str, count: int) -> Verdict:
+    """Hosts have nothing in common but `run.dir`, so their checks are numbered, and each joins the one that is open."""
+    store = open_store(config.run.dir)
+    numbers = [int(found[1]) for entry in store.list(CHECKS) if (found := re.fullmatch(r"hosts-(\d+)", entry))]
+    number = max(numbers, default=0)
+    check_id = f"hosts-{number if number and _is_open(store, f'{CHECKS}/hosts-{number}', name) else number + 1}"
+    print(f"slurmflash: {name} waits for {count} hosts in {store.url(f'{CHECKS}/{check_id}')}", file=sys.stderr)
+    try:
+        return _take_part(config, _roster(config, check_id, (), count), name)[0]
+    except KeyboardInterrupt:
+        store.put(f"{CHECKS}/{check_id}/interrupted", b"\n")
+        raise
+
+
+def _is_open(store: Store, folder: str, name: str) -> bool:
+    if {"interrupted", "round-1", "verdict.json"}.isdisjoint(files := store.list(folder)):
+        # A roll call may have closed on the answer that an earlier command left here. We stand in for that one.
+        key = f"{folder}/plan-1.json"
+        return "plan-1.json" not in files or name in decode(Plan, store.get(key), store.url(key)).nodes
+    return False
+
+
+def _supervise(config: Config, check_id: str, prefixes: Mapping[str, list[str]], env: Mapping[str, str]) -> Verdict:
+    store, key = open_store(config.run.dir), verdict_key(check_id)
+    orders = json.dumps(msgspec.to_builtins((config, _roster(config, check_id, list(prefixes)))))
+    nodes = [
+        subprocess.Popen(
+            [*prefix, *module_command(__name__), name], env={**env, _VARIABLE: orders}, stdin=subprocess.DEVNULL
+        )
+        for name, prefix in prefixes.items()
+    ]
+    try:
+        while any(node.poll() is None for node in nodes) and store.get(key) is None:
+            time.sleep(0.05)
+        if (data := store.get(key)) is None:
+            statuses = ", ".join(f"{name}: {node.returncode}" for name, node in zip(prefixes, nodes, strict=True))
+            raise SlurmflashError(f"all nodes ended before there was a verdict (exit statuses: {statuses})")
+        verdict = decode(Verdict, data, store.url(key))
+        _join([node for name, node in zip(prefixes, nodes, strict=True) if not verdict.nodes[name].absent])
+        return verdict
+    finally:
+        for node in nodes:
+            node.terminate()
+        _join(nodes)
+        for node in nodes:
+            node.kill()
+
+
+def _join(nodes: Sequence[subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + _EXIT_S
+    for node in nodes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            node.wait(max(0, deadline - time.monotonic()))
+
+
+if __name__ == "__main__":  # a node that `_supervise` has started
+    _config, _orders = msgspec.convert(json.loads(os.environ.pop(_VARIABLE)), tuple[Config, Roster])
+    try:
+        _take_part(_config, _orders, sys.argv[1])
+    except SlurmflashError as _error:
+        sys.exit(f"slurmflash: error on {sys.argv[1]}: {_error}")
+    except KeyboardInterrupt:
+        sys.exit(Status.STOPPED)

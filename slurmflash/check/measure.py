@@ -1,0 +1,111 @@
+"""Times a device and a link, and checks every kind of result. The inputs are whole numbers, so results are exact."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from slurmflash.check.accelerators import Accelerator
+
+_COPIES = 6
+_LINK_S = 0.15
+_LEAST_PASSES, _MOST_PASSES = 2, 8  # if the link is slow, and if it is fast but the time is up
+_PATIENCE_S = 1
+
+
+class WrongResult(Exception):
+    pass
+
+
+class Device:
+    def __init__(self, accelerator: Accelerator, index: int) -> None:
+        self.accelerator = accelerator
+        self.device = accelerator.select(index)
+
+    def matmul(self, *, shared: bool) -> float:
+        """GFLOP/s, sustained, so that a device which is throttled in bursts shows it."""
+        kind, size = self.accelerator, self.accelerator.matrix_size
+        left, right = torch.randint(-1, 2, (2, size, size), dtype=torch.int8)
+        # Freivalds' test: with positive weights, any one wrong element changes the sum of its row.
+        weights = torch.randint(1, 1024, (size,), dtype=torch.float64)
+        expected = _times(left, _times(right, weights))
+        left, right = left.to(self.device).to(kind.dtype), right.to(self.device).to(kind.dtype)
+        first, out = torch.zeros_like(left), torch.zeros_like(left)
+        kind.matmul(left, right, first)
+        if wrong := int((_times(first.cpu(), weights) != expected).sum()):
+            raise WrongResult(f"wrong arithmetic in {wrong} of the {size} rows of a matrix product")
+        count, spent, multiply = 0, 0.0, partial(kind.matmul, left, right, out)
+        while spent < kind.seconds or count < _LEAST_PASSES:
+            count, spent = count + 1, spent + self._timed(multiply, shared)
+            if not torch.equal(out, first):
+                raise WrongResult(f"wrong arithmetic: a matrix product came out differently at repeat {count}")
+        return 2 * size**3 * count / spent / 1e9
+
+    def memory(self, *, shared: bool) -> float:
+        """GB/s read and written by the fastest of some copies."""
+        source = torch.arange(self.accelerator.memory_bytes // 4, dtype=torch.int32, device=self.device)
+        source *= 0x2545F491  # which wraps around, and so uses every bit
+        target = torch.empty_like(source)
+        seconds = min(self._timed(lambda: target.copy_(source), shared) for _ in range(_COPIES))
+        if not torch.equal(source, target):
+            raise WrongResult("a copy in its memory differs from the original")
+        return 2 * source.nbytes / seconds / 1e9
+
+    def link(self, rank: int) -> dict[str, float]:
+        """The best of several passes with the other rank of the default process group."""
+        pattern = (torch.arange(self.accelerator.message_bytes // 4, device=self.device) % 1021).float()
+        parts = [pattern, 2 * pattern + 1]
+        total, summed = parts[0] + parts[1], torch.empty_like(pattern)
+        gathered = [torch.empty_like(pattern) for _ in parts]
+        stop = torch.zeros(1, device=self.device)
+        steps: dict[str, tuple[Callable[[], object], float]] = {
+            "round_trips": (lambda: dist.all_reduce(stop), 1),
+            "all_reduce": (lambda: dist.all_reduce(summed), pattern.nbytes / 1e9),
+            "all_gather": (lambda: dist.all_gather(gathered, parts[rank]), pattern.nbytes / 1e9),
+        }
+        best, passes, wrong = dict.fromkeys(steps, 0.0), 0, ""
+        dist.all_reduce(stop)  # the first one connects
+        began = time.perf_counter()
+        while not stop.item():
+            summed.copy_(parts[rank])
+            gathered[1 - rank].zero_()
+            dist.all_reduce(stop)  # so that both sides start together
+            for name, (step, amount) in steps.items():
+                best[name] = max(best[name], amount / self._timed(step))
+            if not torch.equal(summed, total):
+                wrong = "all-reduce"
+            elif not all(map(torch.equal, gathered, parts)):
+                wrong = "all-gather"
+            passes, spent = passes + 1, time.perf_counter() - began
+            enough = spent > (_LINK_S if passes >= _MOST_PASSES else _PATIENCE_S) and passes >= _LEAST_PASSES
+            dist.all_reduce(stop.fill_(enough or bool(wrong)))
+        if wrong:
+            raise WrongResult(f"an {wrong} gave a wrong result")
+        return best
+
+    def _timed(self, work: Callable[[], object], shared: bool = False) -> float:
+        # Where nodes share a machine, what else runs on its cores says nothing about any one of them.
+        waits = _waited_for_a_core if shared and self.device.type == "cpu" else lambda: 0.0
+        self.accelerator.synchronize()
+        began = time.perf_counter()
+        before = waits()
+        work()
+        self.accelerator.synchronize()
+        waited = waits() - before
+        spent = time.perf_counter() - began
+        return spent - waited if waited < spent else spent
+
+
+def _times(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    """In pieces, as a large matrix of doubles would take much of the job's memory."""
+    return torch.cat([rows.double() @ vector for rows in matrix.split(256)])
+
+
+def _waited_for_a_core() -> float:
+    with contextlib.suppress(OSError, IndexError, ValueError):
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    return 0

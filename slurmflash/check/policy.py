@@ -1,0 +1,78 @@
+"""When a job checks its nodes, and what it does about the verdict. Pure, so that all members decide alike."""
+
+import re
+from dataclasses import dataclass, field
+
+from slurmflash.check.records import Verdict
+from slurmflash.config.check import Check
+from slurmflash.rendezvous import rules
+from slurmflash.rendezvous.records import Member, State
+
+_HARDWARE = re.compile(
+    r"\bXid\b|\bECC\b|uncorrectable|NVLink|fallen off the bus|GPU is lost|unspecified launch failure|"
+    r"illegal instruction|CUDA(-capable device| driver initialization| unknown error)|No CUDA GPUs|"
+    r"CUBLAS_STATUS_(EXECUTION_FAILED|INTERNAL_ERROR)|ncclSystemError|NET/IB|\bibv_|GPU Hang|"
+    r"killed by SIG(BUS|ILL)|Input/output error"
+)
+
+
+@dataclass(frozen=True)
+class Measures:
+    barred: dict[str, str] = field(default_factory=dict)
+    short: bool = False  # too few nodes are left, and no more can come
+    warnings: tuple[str, ...] = ()
+
+
+def occasion(state: State, settings: Check) -> tuple[str, tuple[Member, ...]]:
+    """Why this generation begins with a joint check, and who takes part; nobody if it does not."""
+    cause = state.cause
+    if settings.on_start and not state.veterans:
+        return "before training", (*state.members, *(m for m in state.spares if m.name not in state.barred))
+    newcomers = [member.name for member in state.members if member.name not in state.veterans]
+    # A cause that names nodes is a replacement, which must be quick: that spare was checked while it stood by.
+    if settings.on_start and newcomers and cause.kind == "resize" and not cause.nodes:
+        return f"as {', '.join(newcomers)} joined", state.members
+    wanted = settings.on_start if settings.after_failure is None else settings.after_failure
+    if wanted and cause.kind == "failure" and cause.failure:
+        if _HARDWARE.search(cause.failure.summary + "\n" + cause.failure.details[-2000:]):
+            return "as the failure looks like hardware", state.members
+        if state.failures > 1:
+            return f"after {state.failures} failures in a row", state.members
+    return "", ()
+
+
+def blind(verdict: Verdict) -> bool:
+    """The check itself ran on no node, which speaks against the check."""
+    return all(finding.unmeasured or finding.absent for finding in verdict.nodes.values())
+
+
+def measures(state: State, verdict: Verdict, settings: Check, *, trusted: bool) -> Measures:
+    """Absent nodes are left to the rendezvous. Unless the check is `trusted`, so are those that it could not run on."""
+    nodes = verdict.nodes
+    barred = {
+        name: f"faulty: {nodes[name].reason}"
+        for name in verdict.named("faulty")
+        if name not in state.barred and not nodes[name].absent and (trusted or not nodes[name].unmeasured)
+    }
+    able = {member.name for member in (*state.members, *state.spares)} - {*state.barred, *barred}
+    able -= {name for name in nodes if nodes[name].absent}
+    least = min(state.policy.least, state.target)
+    kept = {}
+    for name in sorted(
+        able.intersection(verdict.named("slow")), key=lambda name: (nodes[name].speeds.get("matmul", 0), name)
+    ):
+        if not settings.exclude_stragglers:
+            kept[name] = " (check.exclude_stragglers is off)"
+        elif rules.size_for(state, len(able - {name})) < least:
+            kept[name] = f" (fewer than nodes.min={least} would be left)"
+        else:
+            barred[name] = f"slow: {nodes[name].reason}"
+            able.discard(name)
+    warnings = tuple(
+        f"{name} is {finding.verdict}: {finding.reason}; it stays in the job{kept.get(name, '')}"
+        for name, finding in nodes.items()
+        if finding.verdict != "ok" and name not in barred and name not in state.barred
+    )
+    possible = set(state.policy.expected) - {*state.barred, *barred}
+    short = bool(barred and state.policy.expected) and rules.size_for(state, len(possible)) < least
+    return Measures(barred, short, warnings)

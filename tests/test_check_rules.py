@@ -1,0 +1,228 @@
+"""The decisions of a check, on made-up clusters: no process, store or clock."""
+
+import itertools
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from harness.checks import found_slow, seeded_cluster
+from msgspec.structs import replace
+
+from slurmflash.check import nvml, policy, verdict
+from slurmflash.check.records import Fault, Finding, Hardware, Reading, Report, Verdict
+from slurmflash.config.check import Check, Floor
+from slurmflash.rendezvous.records import Cause, Failure, Launch, Member, Phase, Policy, State
+
+EXPECTED = {
+    "slow": "slow",
+    "throttled": "slow",
+    "wrong": "faulty",
+    "crash": "faulty",
+    "dies in a pair": "faulty",
+    "silent": "faulty",
+}
+IN_PAIRS = ("throttled", "dies in a pair")
+
+
+def simulate(count, faults, settings=None, *, devices=1, models=None, tamper=lambda stage, name, report: report):
+    """`faults` maps a node's number to a fault of its last device."""
+    names = [f"n{number}" for number in range(count)]
+    faults = {names[number]: fault for number, fault in faults.items()}
+
+    def reading(stage, name, partner, device):
+        own, theirs = (faults.get(node) if device == devices - 1 else None for node in (name, partner))
+        if stage == "devices" and own in ("wrong", "crash"):
+            return Reading(fault=Fault("wrong" if own == "wrong" else "died", own))
+        if stage == "devices":
+            return Reading(speeds={"matmul": 100 / (1.5 if own == "slow" else 1), "memory": 10})
+        if "dies in a pair" in (own, theirs):
+            return Reading(fault=Fault("died" if own == "dies in a pair" else "raised", "in a pair"))
+        rate = 0.01 if "throttled" in (own, theirs) else 1
+        return Reading(speeds={"all_reduce": rate, "all_gather": rate, "round_trips": 1e4})
+
+    def report(stage, name, task):
+        if stage == "start":
+            model = (models or {}).get(name, "A")
+            hardware = Hardware(accelerator="cpu", model=model, devices=devices, backend="gloo")
+            return Report(machine=name, hardware=hardware, interface="ib0", line_rate=1.25)
+        part = "device" if stage == "devices" else "link"
+        readings = {f"{part} {device}": reading(stage, name, task.partner, device) for device in range(devices)}
+        return Report(readings=readings, partner=task.partner)
+
+    plan, rounds = verdict.after_roll_call(names, names, count, 1), []
+    while not plan.verdict:
+        tasks = {name: task for name, task in plan.tasks.items() if not (rounds and faults.get(name) == "silent")}
+        assert all(plan.tasks[task.partner].partner == name for name, task in tasks.items() if task.partner)
+        rounds.append((plan, {n: tamper(plan.stage, n, report(plan.stage, n, task)) for n, task in tasks.items()}))
+        plan = verdict.after_round("id", rounds, settings or Check())
+    return plan.verdict
+
+
+def bad(result):
+    return {int(name[1:]): found.verdict for name, found in result.nodes.items() if found.verdict != "ok"}
+
+
+def test_noisy_clusters_give_up_their_slow_nodes_and_keep_their_healthy_ones():
+    outcomes = [(slowed, found_slow(rounds)) for slowed, rounds in map(seeded_cluster, range(400))]
+    assert all(found <= slowed for slowed, found in outcomes)
+    assert sum(len(found) for _, found in outcomes) >= 0.99 * sum(len(slowed) for slowed, _ in outcomes)
+
+
+@pytest.mark.parametrize("count", [2, 3, 4, 5, 8])
+def test_any_one_or_two_bad_nodes_are_named_wherever_two_good_ones_can_tell(count):
+    places = [places for size in (1, 2) for places in itertools.combinations(range(count), size)]
+    for nodes in places if count < 8 else [(0,), (7,), (0, 1), (1, 2), (0, 7), (2, 4)]:
+        for kinds in itertools.product(EXPECTED, repeat=len(nodes)):
+            faults = dict(zip(nodes, kinds, strict=True))
+            found = bad(simulate(count, faults))
+            assert {node for node, word in found.items() if word != "undecided"} <= faults.keys(), faults
+            witnesses = count - sum(kind != "slow" for kind in kinds)
+            if witnesses >= 2 or (len(nodes) < count and not set(IN_PAIRS) & set(kinds)):
+                if set(kinds) != {"slow"} or len(nodes) < count:
+                    assert found == {node: EXPECTED[kind] for node, kind in faults.items()}, faults
+
+
+def test_of_two_nodes_a_slow_link_is_undecided_but_a_dying_probe_is_not():
+    assert bad(simulate(2, {1: "throttled"})) == {0: "undecided", 1: "undecided"}
+    assert bad(simulate(2, {1: "dies in a pair"})) == {1: "faulty"}
+
+
+def test_rounds_do_not_grow_with_the_cluster():
+    assert [simulate(count, {}).rounds for count in (1, 2, 4, 8, 9, 1024)] == [1, 2, 4, 3, 3, 3]
+    large = simulate(301, {0: "slow", 8: "throttled", 9: "throttled", 300: "dies in a pair"})
+    assert bad(large) == {0: "slow", 8: "slow", 9: "slow", 300: "faulty"} and large.rounds == 7
+
+
+def test_the_verdict_names_the_device_and_its_link():
+    nodes = simulate(4, {0: "slow", 1: "throttled"}, devices=4).nodes
+    assert nodes["n0"].reason == "device 3: matrix multiply is 1.50 x slower than on like devices"
+    assert nodes["n1"].reason.startswith("the link of device 3 is slow (all-reduce at 0.01 GB/s against 1)")
+    assert bad(simulate(1, {0: "slow"}, devices=2)) == {0: "slow"}
+
+
+def test_only_like_hardware_is_compared_and_floors_catch_what_is_slow_everywhere():
+    assert bad(simulate(4, {0: "slow", 1: "slow"}, models={"n0": "old", "n1": "old"})) == {}
+    everywhere = dict.fromkeys(range(3), "slow")
+    assert bad(simulate(3, everywhere)) == {}
+    assert bad(simulate(3, everywhere, Check(floor=Floor(matmul=80)))) == everywhere
+    assert bad(simulate(3, {}, Check(floor=Floor(link=2)))) == dict.fromkeys(range(3), "undecided")
+
+
+@pytest.mark.parametrize(("stage", "times"), [("devices", 2), ("links", 4)])
+def test_a_disturbance_that_passes_condemns_nobody(stage, times):
+    left = [None] * times
+
+    def disturb(now, name, report):
+        if (now, name) != (stage, "n1") or not left:
+            return report
+        left.pop()
+        slowed = {part: Reading(speeds={k: v / 9 for k, v in r.speeds.items()}) for part, r in report.readings.items()}
+        return replace(report, readings=slowed)
+
+    assert bad(simulate(4, {}, tamper=disturb)) == {} and not left
+
+
+@pytest.mark.parametrize(("machine", "expected"), [("", {1: "slow"}), ("one", {})])
+def test_a_link_at_a_third_is_slow_except_among_nodes_that_share_their_cores(machine, expected):
+    def third(stage, name, report):
+        if stage == "links" and name == "n1":
+            speeds = {metric: value / 3 for metric, value in report.readings["link 0"].speeds.items()}
+            return replace(report, readings={"link 0": Reading(speeds=speeds)})
+        return replace(report, machine=machine or name)
+
+    assert bad(simulate(4, {}, tamper=third)) == expected
+
+
+def test_a_broken_path_between_two_good_nodes_is_undecided():
+    def cut(stage, name, report):
+        broken = {name, report.partner} == {"n1", "n2"}
+        return replace(report, readings={"link 0": Reading(fault=Fault("raised", "no route"))}) if broken else report
+
+    assert bad(simulate(6, {}, tamper=cut)) == {1: "undecided", 2: "undecided"}
+
+
+@pytest.mark.parametrize(("failing", "expected"), [("n1", {1: "faulty"}), ("n0 n1", {0: "undecided", 1: "undecided"})])
+def test_storage_counts_against_a_node_only_if_another_can_use_it(failing, expected):
+    def mount(stage, name, report):
+        reading = Reading(fault=Fault("raised", "Stale file handle") if name in failing else None)
+        return replace(report, readings={"ckpt.dir": reading}) if stage == "start" else report
+
+    assert bad(simulate(2, {}, tamper=mount)) == expected
+
+
+def test_teams_wait_only_for_those_on_their_own_machines():
+    machines = {"a": "x", "b": "x", "c": "x", "d": "y", "e": "z", "f": "w"}
+    tasks = verdict.take_turns([("a", "b"), ("c", "d"), ("e", "f")], machines)
+    assert [(tasks[name].after, tasks[name].shared) for name in "ade"] == [((), True), (("a", "b"), False), ((), False)]
+
+
+def state(members="ab", spares="", least=2, kind="launch", summary="", nodes=(), **changes):
+    failure = Failure(generation=1, node="a", rank=0, time=0, summary=summary) if summary else None
+    return State(
+        seq=3,
+        phase=Phase.RUNNING,
+        launch=Launch(id="launch"),
+        policy=Policy(least=least, most=len(members), expected=tuple(members + spares)),
+        cause=Cause(kind=kind, text="", failure=failure, nodes=nodes),
+        members=tuple(Member(name=name, incarnation="1") for name in members),
+        spares=tuple(Member(name=name, incarnation="1") for name in spares),
+        **changes,
+    )
+
+
+@pytest.mark.parametrize(
+    ("situation", "checked"),
+    [
+        (state(spares="c"), "abc"),
+        (state(kind="failure", summary="ValueError", failures=1, veterans=("a", "b")), ""),
+        (state(kind="failure", summary="CUDA out of memory", failures=1, veterans=("a", "b")), ""),
+        (state(kind="failure", summary="ValueError", failures=2, veterans=("a", "b")), "ab"),
+        (state(kind="failure", summary="uncorrectable ECC error", failures=1, veterans=("a", "b")), "ab"),
+        (state(kind="lost", nodes=("c",), failures=2, veterans=("a", "c")), ""),
+        (state(kind="resize", nodes=("c",), veterans=("a", "c")), ""),
+        (state(kind="resize", veterans=("a",)), "ab"),
+        (state(kind="resize", veterans=("a", "b", "c")), ""),
+    ],
+)
+def test_when_a_job_checks(situation, checked):
+    assert "".join(member.name for member in policy.occasion(situation, Check())[1]) == checked
+    assert policy.occasion(situation, Check(on_start=False)) == ("", ())
+
+
+def test_what_a_job_does_about_a_verdict():
+    def barred(situation, trusted=True, exclude=True, **found):
+        nodes = {
+            name: Finding(verdict=word, unmeasured=name == "a", absent=name == "d") for name, word in found.items()
+        }
+        settings = Check(exclude_stragglers=exclude)
+        measures = policy.measures(situation, Verdict(id="", nodes=nodes), settings, trusted=trusted)
+        assert len(measures.warnings) + len(measures.barred) + len(situation.barred) == len(found)
+        return "".join(sorted(measures.barred)) + "!" * measures.short
+
+    assert barred(state(spares="c"), b="slow") == "b"
+    assert barred(state(spares="c"), b="slow", exclude=False) == ""
+    assert barred(state(), b="slow") == ""
+    assert barred(state(spares="c"), a="slow", b="slow") == "a"
+    assert barred(state(spares="c"), a="faulty", b="slow") == "a"
+    assert barred(state(spares="d"), b="slow", d="faulty") == ""
+    assert barred(state(), a="faulty", b="undecided") == "a!"
+    assert barred(state(), a="faulty", trusted=False) == ""
+    assert barred(state(spares="c", barred={"c": "faulty"}), c="faulty") == ""
+
+
+def test_nvml_tells_faults_from_notes_and_may_be_absent(monkeypatch):
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    assert nvml.health("GPU-none") == ([], [])
+    gpu = SimpleNamespace(reasons=pynvml.nvmlClocksThrottleReasonSwThermalSlowdown, ecc=(5, 2))
+    gpu.reasons |= pynvml.nvmlClocksThrottleReasonSwPowerCap
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {"GPU-1": gpu}.get)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", lambda gpu: gpu.reasons)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetTotalEccErrors", lambda gpu, kind, _: gpu.ecc[kind])
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetRemappedRows", unsupported)
+    assert nvml.health("GPU-1") == (
+        ["2 uncorrected ECC errors since the driver was loaded"],
+        ["throttled by heat", "5 corrected ECC errors since the driver was loaded"],
+    )
