@@ -16,13 +16,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from slurmflash.errors import DamagedError, NewerFormatError, Status, StoreError
+from slurmflash.errors import NewerFormatError, Status, StoreError
 from slurmflash.rendezvous import rules
+from slurmflash.rendezvous.admission import Admission
 from slurmflash.rendezvous.liveness import Silence
 from slurmflash.rendezvous.log import Log, sweep
+from slurmflash.rendezvous.marks import Marks
 from slurmflash.rendezvous.records import (
     BEATS,
-    MARKS,
     Cause,
     Failure,
     Join,
@@ -33,13 +34,11 @@ from slurmflash.rendezvous.records import (
     Phase,
     Policy,
     State,
-    mark_key,
 )
-from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Ring, Steps
-from slurmflash.store.records import decode, encode
+from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Steps
 
-_LISTING_S_PER_NAME = 0.0005  # spaces out the listings of a large job
-_JOINS_PER_ROUND = 512
+_LATE_TICKS = 2  # after which a member that has not joined is watched by those who wait for it
+_MOST_LATE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,20 +70,6 @@ class Local:
     leaving: bool = False  # go on without this node
 
 
-@dataclass
-class _Notes:
-    """What this agent has done and seen in the current state."""
-
-    seq: int = -1
-    since: float = 0.0
-    written: dict[str, Join | None] = field(default_factory=dict)
-    joins: dict[str, Join] = field(default_factory=dict)
-    last_join: float = 0.0
-    waiting: list[str] | None = None
-    turn: int | None = None
-    next_listing: float = 0.0
-
-
 class Participant:
     def __init__(self, me: Member, launch: Launch, policy: Policy) -> None:
         self.me = me
@@ -93,15 +78,14 @@ class Participant:
         self.away: tuple[float, str] | None = None  # since when the store fails, and how
         self.all_finished = -1  # a generation whose workers have all exited with 0
         self.wake_at = 0.0
-        self._launch = launch
         self._policy = policy
         self._log = Log()
         self._silence = Silence(policy.dead_after)
-        self._notes = _Notes()
+        self._admission = Admission(me, launch, policy, self._log, self._silence)
+        self._marks: Marks | None = None
+        self._late: list[str] = []
         self._beats = 0
-        self._next_beat = float("-inf")
-        self._rivals: list[Member] = []
-        self._refuted: set[str] = set()
+        self._next_beat = self._next_audit = self._looked = float("-inf")
         self._pruned = -1
         self._litter: list[Call] = []
 
@@ -125,96 +109,62 @@ class Participant:
             yield from self._beat(now)
         self.wake_at = self._next_beat
         newest = yield from self._log.look()
-        proposal = yield from self._admit(newest)
-        if proposal is None and self.state and self.state == newest and not self.verdict:
-            if self._notes.seq != self.state.seq:
-                self._notes = _Notes(seq=self.state.seq, since=now, last_join=now)
+        now = yield Clock()
+        if self._marks and (self.away or now - self._looked > self._policy.dead_after / 2):
+            self._marks.discount(now - self._looked)
+        self._looked = now
+
+        proposal = yield from self._admission.consider(newest)
+        self.state, self.verdict = self._admission.state, self._admission.verdict
+        if (state := self.state) and state is newest and state.phase is not Phase.CLOSED:
+            if not self._marks or self._marks.state is not state:
+                self._marks, self._late = Marks(state, self.me, self._log, now), []
+                self._next_audit = now + self._policy.dead_after / 2
                 ticked = False
-            proposal = yield from self._decide(self.state, local, now)
+            proposal = yield from self._decide(self._marks, local, now)
             if ticked and proposal is None:
-                yield from self._prune(self.state)
+                proposal = yield from self._keep_house(state, now)
         if proposal:
             yield from self._log.append(proposal, self.me)
-            if self._log.newest != newest:
+            if self._log.newest is not newest:
                 self.wake_at = now
 
     def _beat(self, now: float) -> Steps[None]:
         self._beats += 1
         self._next_beat = now + self._policy.tick
         yield Call("stamp", f"{BEATS}/{self.me.id}", b"%020d\n" % self._beats)
-        watched = [member.id for member in self._watched() if member != self.me]
+        watched = list(dict.fromkeys([*self._neighbours(), *self._late]))
         began = yield Clock()
         beats = yield Each([Call("get", f"{BEATS}/{agent}") for agent in watched])
         self._silence.observe(dict(zip(watched, beats, strict=True)), began, (yield Clock()))
 
-    def _watched(self) -> list[Member]:
+    def _neighbours(self) -> list[str]:
         if self.state is None:
-            return self._rivals
-        ring = self.state.members
-        place = ring.index(self.me) if self.me in ring else zlib.crc32(self.me.id.encode())
-        return self._silence.neighbours(ring, place)
+            return [member.id for member in self._admission.rivals]
+        rank = self.state.rank(self.me)
+        place = zlib.crc32(self.me.id.encode()) if rank is None else rank
+        return [member.id for member in self._silence.neighbours(self.state.members, place) if member != self.me]
 
-    def _admit(self, newest: State | None) -> Steps[State | None]:
-        """Adopts the newest state if it is our launch's and we may take part. Else it may propose one."""
-        ours = newest is not None and newest.launch.id == self._launch.id
-        if newest and self.state:
-            twins = {m.id for m in newest.members if m.name == self.me.name and m != self.me}
-            if not ours:
-                self._refuse(Status.FAILED, f"{newest.launch.owner} has taken over this run")
-                return None
-            # Another agent has our name and a seat: as at the start, we stay only if it is dead.
-            self.state = newest if twins <= self._refuted else None
-            if self.state:
-                return None
-        if newest is None or (newest.phase is Phase.CLOSED and (not ours or self._launch.reusable)):
-            return rules.begin(newest, self._launch, self._policy)
-        if newest.launch.series == self._launch.series and newest.launch.turn < self._launch.turn:
-            return rules.begin(newest, self._launch, self._policy)
-
-        known = {*newest.members, *newest.spares, *filter(None, [newest.by])} - {self.me}
-        others = sorted(known, key=lambda member: member.id)
-        for member in others:  # only our own host's word that a port is closed can be trusted
-            if member.host == self.me.host and member.id not in self._refuted:
-                if (yield Ping(member)) is False:
-                    self._refuted.add(member.id)
-        alive = [member for member in others if member.id not in self._refuted]
-        self._rivals = [m for m in alive if not ours or (m.name == self.me.name and newest.phase != Phase.CLOSED)]
-        if heard := next((m for m in self._rivals if m.id in self._silence.heard), None):
-            owner = f"run.dir is in use by {newest.launch.owner}, whose agent on {heard.name} is alive"
-            self._refuse(Status.USAGE, _name_taken(heard) if ours else f"{owner}; stop it, or use another")
-        elif any(member.id not in self._silence.dead for member in self._rivals):
-            text = f"run.dir was left open by {newest.launch.owner}; listening for its heartbeats"
-            yield from self._log.notice(f"{text} for {self._policy.dead_after:g} s (rdzv.dead_after)")
-        elif not ours or (self._launch.reusable and others and not alive and newest.by != self.me):
-            return rules.begin(newest, self._launch, self._policy)
-        else:
-            self._refuted.update(member.id for member in self._rivals)
-            self.state = newest
-        return None
-
-    def _refuse(self, status: Status, text: str) -> None:
-        self.verdict = Outcome(status=status, text=text)
-
-    def _decide(self, state: State, local: Local, now: float) -> Steps[State | None]:
-        if state.phase is Phase.CLOSED:
-            return None
+    def _decide(self, marks: Marks, local: Local, now: float) -> Steps[State | None]:
+        state = marks.state
         if local.wish and (proposal := _grant(state, local.wish)):
             return proposal
         if state.phase is Phase.FORMING:
-            return (yield from self._form(state, local, now))
+            return (yield from self._form(marks, local, now))
         if dead := (yield from self._dead(state)):
             names = tuple(member.name for member in dead)
             cause = Cause(kind="lost", text=f"lost {', '.join(names)}", nodes=names)
             return rules.regroup(state, cause, gone=[member.id for member in dead])
         if state.phase is Phase.SAVING:
             return rules.after_saving(state, local.save_error) if local.saved == state.generation else None
-        if self.me in state.members:
-            return (yield from self._train(state, local, now))
-        return (yield from self._stand_by(state, local, now))
+        if state.rank(self.me) is not None:
+            return (yield from self._train(marks, local, now))
+        return (yield from self._stand_by(marks, local, now))
 
     def _dead(self, state: State) -> Steps[list[Member]]:
-        dead = [member for member in state.members if member.name == self.me.name and member != self.me]
-        silent = [member for member in state.members if member.id in self._silence.dead]
+        seated = state.member(self.me.name)
+        dead = [seated] if seated and seated != self.me else []  # or we would not have been admitted
+        silent = [m for m in state.members if m.id in self._silence.dead] if self._silence.dead else []
         for member in silent:
             # One that answers has only lost the store. It keeps training, and so do we.
             if not dead and (yield Ping(member)):
@@ -223,9 +173,10 @@ class Participant:
                 dead.append(member)
         return dead
 
-    def _train(self, state: State, local: Local, now: float) -> Steps[State | None]:
+    def _train(self, marks: Marks, local: Local, now: float) -> Steps[State | None]:
+        state = marks.state
         if local.leaving:
-            return rules.regroup(state, self._leave())
+            return rules.regroup(state, rules.leave([self.me.name]))
         if (failure := local.failure) and failure.generation == state.generation:
             return rules.regroup(state, Cause(kind="failure", text=str(failure), failure=failure))
         if state.phase is Phase.PAUSING and local.parked == state.generation:
@@ -233,31 +184,31 @@ class Participant:
         if local.finished == state.generation:
             if local.accepted == state.generation:
                 return rules.finish(state)
-            yield from self._mark(state, state.generation, self.me.id, Mark.DONE)
-            marks = yield from self._list_in_turn(state, state.generation, now)
-            if marks and all(member.id in marks[Mark.DONE] for member in state.members):
-                self.all_finished = state.generation
+            yield from marks.write(self.me.id, Mark.DONE, self._silence.dead)
+            if (yield from self._list_in_turn(marks, now)):
+                if all(member.id in marks.found[Mark.DONE] for member in state.members):
+                    self.all_finished = state.generation
         return None
 
-    def _stand_by(self, state: State, local: Local, now: float) -> Steps[State | None]:
+    def _stand_by(self, marks: Marks, local: Local, now: float) -> Steps[State | None]:
+        state = marks.state
         if local.leaving or self.me.name in state.barred:
             return None
-        yield from self._mark(state, state.generation, self.me.id, Mark.WAITING)
+        yield from marks.write(self.me.id, Mark.WAITING, self._silence.dead)
         size = len(state.members)
-        if state.phase is not Phase.RUNNING or size >= state.target:
-            return None
-        if marks := (yield from self._list_in_turn(state, state.generation, now)):
-            names = sorted({agent.rpartition("@")[0] for agent in marks[Mark.WAITING]} - {*state.seats})
+        if state.phase is Phase.RUNNING and size < state.target and (yield from self._list_in_turn(marks, now)):
+            waiting = {agent.rpartition("@")[0] for agent in marks.found[Mark.WAITING]}
+            names = sorted(waiting - {*state.seats, *state.barred}, key=rules.natural)
             if rules.size_for(state, size + len(names)) > size:
                 return rules.pause(state, Cause(kind="resize", text=f"{', '.join(names)} arrived"))
         return None
 
-    def _form(self, state: State, local: Local, now: float) -> Steps[State | None]:
+    def _form(self, marks: Marks, local: Local, now: float) -> Steps[State | None]:
+        state, dead = marks.state, self._silence.dead
         if local.ready != state.seq:
             return None
-        notes = self._notes
-        joined = notes.written.get(mark_key(state.seq, self.me.id, Mark.JOIN))
-        if joined and local.leaving and not joined.leaving:  # a join is read once, so start over
+        start_over = marks.joined and local.leaving and not marks.joined.leaving  # a join is read only once
+        if start_over or self._log.gap:
             return rules.regroup(state, state.cause)
         join = Join(
             member=self.me,
@@ -267,85 +218,47 @@ class Participant:
             checkpoints=local.checkpoints,
             leaving=local.leaving,
         )
-        yield from self._mark(state, state.seq, self.me.id, Mark.JOIN, join)
-        for agent in sorted(self._silence.dead - {*state.gone}):
-            yield from self._mark(state, state.seq, agent, Mark.GONE)
-        if (marks := (yield from self._list_in_turn(state, state.seq, now))) is None:
+        yield from marks.write(self.me.id, Mark.JOIN, dead, join)
+        for agent in self._neighbours() if dead else ():
+            if agent in dead and agent not in state.gone:
+                yield from marks.write(agent, Mark.GONE, dead)
+        if not marks.unread and not (yield from self._list_in_turn(marks, now)):
+            return None
+        if not (yield from marks.read_joins(now)):
+            return rules.regroup(state, state.cause)  # everyone joins again, in a clean folder
+        if marks.unread:
+            self.wake_at = now
             return None
 
-        unread = sorted(marks[Mark.JOIN] - notes.joins.keys())
-        keys = [key for agent in unread if not self._log.passes_over(key := mark_key(state.seq, agent, Mark.JOIN))]
-        for key, data in zip(keys, (yield Each([Call("get", key) for key in keys[:_JOINS_PER_ROUND]]))):  # noqa: B905
-            try:
-                join = decode(Join, data, key)
-                notes.joins[join.member.id], notes.last_join = join, now
-            except DamagedError as error:
-                if data is not None:
-                    yield from self._log.pass_over(key, str(error))
-                    return rules.regroup(state, state.cause)  # everyone joins again, in a clean folder
-        if len(keys) > _JOINS_PER_ROUND:
-            notes.next_listing = self.wake_at = now
-            return None
-        if notes.waiting is None:
-            earlier = (yield from self._marks(state.generation)) if state.seats else {Mark.WAITING: set()}
-            notes.waiting = sorted(earlier[Mark.WAITING])
-        roll = rules.Roll(notes.joins, marks[Mark.GONE], notes.waiting, now - notes.since, now - notes.last_join)
+        marks.gone |= marks.found[Mark.GONE] | dead
+        waiting = yield from marks.stood_by()
+        roll = rules.Roll(marks.joins, marks.gone, waiting, now - marks.since, now - marks.last_join)
+        if roll.waited >= _LATE_TICKS * self._policy.tick:  # a rack that dies takes its own watchers with it
+            self._late = [member.id for member in rules.awaited(state, roll)[:_MOST_LATE]]
         return rules.conclude(state, roll)
 
-    def _leave(self) -> Cause:
-        return Cause(kind="resize", text=f"{self.me.name} was told to stop", nodes=(self.me.name,))
-
-    def _mark(self, state: State, seq: int, agent: str, mark: Mark, join: Join | None = None) -> Steps[None]:
-        key = mark_key(seq, agent, mark)
-        if key not in self._notes.written:
-            yield Call("put", key, encode(join)) if join else Call("stamp", key, b"\n")
-            self._notes.written[key] = join
-            if mark is not Mark.WAITING:
-                yield Ring([member for member in self._proposers(state)[:1] if member != self.me])
-
-    def _proposers(self, state: State) -> list[Member]:
-        absent = {*state.gone, *self._silence.dead}
-        known = state.members or tuple(filter(None, [state.by]))
-        return [member for member in known if member.id not in absent]
-
-    def _list_in_turn(self, state: State, seq: int, now: float) -> Steps[dict[Mark, set[str]] | None]:
-        """The marks, if our turn has come. Each agent's comes one tick after that of the one before it."""
-        notes = self._notes
-        if notes.turn is None or self._silence.dead:
-            names = [member.name for member in self._proposers(state)]
-            if state.training and self.me not in state.members:
-                names = [member.name for member in state.spares]
-            elif not state.members:
-                names += state.policy.expected
-            # Agents that nobody knows of yet cannot be ordered, and share the next few turns.
-            unknown = min(len(names), 3) + zlib.crc32(self.me.name.encode()) % (1 + state.target // 16)
-            notes.turn = names.index(self.me.name) if self.me.name in names else unknown
-        due = max(notes.since + notes.turn * self._policy.tick, notes.next_listing)
-        if now < due:
+    def _list_in_turn(self, marks: Marks, now: float) -> Steps[bool]:
+        if now < (due := marks.due(self._silence.dead, now)):
             self.wake_at = min(self.wake_at, due)
-            return None
-        marks = yield from self._marks(seq)
-        notes.next_listing = now + _LISTING_S_PER_NAME * sum(map(len, marks.values()))
-        return marks
+            return False
+        yield from marks.refresh(now)
+        return True
 
-    def _marks(self, seq: int) -> Steps[dict[Mark, set[str]]]:
-        marks: dict[Mark, set[str]] = {mark: set() for mark in Mark}
-        for name in (yield Call("list", f"{MARKS}/{seq}")):
-            agent, _, mark = name.rpartition(".")
-            if "@" in agent and mark in marks:
-                marks[Mark(mark)].add(agent)
-            else:
-                key = f"{MARKS}/{seq}/{name}"
-                yield from self._log.pass_over(key, f"{key} is not a slurmflash record")
-        return marks
-
-    def _prune(self, state: State) -> Steps[None]:
+    def _keep_house(self, state: State, now: float) -> Steps[State | None]:
+        """One agent prunes, and writes the newest record again if it has been damaged since it was read."""
+        duty = state.members[:1] == (self.me,) or (state.phase is not Phase.RUNNING and self.me == state.by)
+        # In a state that should pass soon, each agent checks once: it may be the only one that could read it.
+        if now >= self._next_audit and (duty or self._late or state.phase is not Phase.RUNNING):
+            self._next_audit = now + (self._policy.dead_after / 2 if duty or self._late else float("inf"))
+            if not (yield from self._log.intact(state)):
+                return replace(state, seq=state.seq + 1)
         if state.training and state.members[0] == self.me:
             if self._pruned != state.generation:
                 self._litter = yield from self._log.litter(state)
                 self._pruned = state.generation
             if self._litter:
                 yield from sweep(self._litter)
+        return None
 
 
 def _grant(state: State, wish: Wish) -> State | None:
@@ -358,7 +271,3 @@ def _grant(state: State, wish: Wish) -> State | None:
     if current and not state.outcome and (state.phase is Phase.RUNNING or ends or barred != state.barred):
         return rules.pause(state, wish.cause, outcome=wish.outcome, barred=barred)
     return None
-
-
-def _name_taken(twin: Member) -> str:
-    return f"an agent named {twin.name} is already in this run, on {twin.host} ({twin.address}); set agent.name"

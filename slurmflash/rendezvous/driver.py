@@ -140,6 +140,6 @@ def propose(store: Store, change: Callable[[State | None], State]) -> State:
     log, executor = Log(), Executor(store, lambda text: None)
     for _ in range(_PROPOSALS):
         proposal = change(executor.run(log.look()))
-        if executor.run(log.append(proposal, None)):
-            return proposal
+        if recorded := executor.run(log.append(proposal, None)):
+            return recorded
     raise StoreError(f"the job's state changed {_PROPOSALS} times in a row under this request; try again")

@@ -14,7 +14,8 @@ class Silence:
         self._last: dict[str, tuple[bytes | None, float]] = {}  # the counter, and since when
         self._observed = 0.0
         self.dead: set[str] = set()
-        self.heard: set[str] = set()  # seen to change
+        self.heard: set[str] = set()  # seen to count up twice: once may be a dead agent's last beat, come late
+        self._risen: set[str] = set()
 
     def observe(self, beats: Mapping[str, bytes | None], began: float, ended: float) -> None:
         """Takes counters that were read between two times, after a beat of our own."""
@@ -27,9 +28,10 @@ class Silence:
                 self._last[agent] = last[agent]
             else:
                 self._last[agent] = (beat, ended)
-                if agent in last and last[agent][0] is not None:
-                    self.heard.add(agent)
-        self.heard &= beats.keys()
+                if agent in last and (before := last[agent][0]) and beat and beat > before:
+                    (self.heard if agent in self._risen else self._risen).add(agent)
+        self.heard.intersection_update(beats)
+        self._risen.intersection_update(beats)
         self.dead = {agent for agent, (_, since) in self._last.items() if began - since >= self._dead_after}
 
     def forget(self) -> None:

@@ -6,6 +6,7 @@ beats/<id>                  a heartbeat counter
 """
 
 from enum import StrEnum
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -25,7 +26,7 @@ class Phase(StrEnum):
     CLOSED = "closed"
 
 
-# FORMING may also follow any state of an earlier launch.
+# FORMING may also follow any state of an earlier launch, and a copy of it any record that was damaged.
 NEXT_PHASES = {
     Phase.FORMING: {Phase.FORMING, Phase.RUNNING, Phase.SAVING, Phase.CLOSED},
     Phase.RUNNING: {Phase.FORMING, Phase.PAUSING, Phase.SAVING},
@@ -121,7 +122,7 @@ class Join(Record, frozen=True, kw_only=True):
     leaving: bool = False  # it lends its memory, but trains no more
 
 
-class State(Record, frozen=True, kw_only=True):
+class State(Record, frozen=True, kw_only=True, dict=True):
     seq: int
     phase: Phase
     launch: Launch
@@ -158,6 +159,22 @@ class State(Record, frozen=True, kw_only=True):
     @property
     def training(self) -> bool:
         return self.phase in (Phase.RUNNING, Phase.PAUSING)
+
+    @cached_property
+    def remaining(self) -> tuple[Member, ...]:
+        gone = set(self.gone)
+        return tuple(member for member in self.members if member.id not in gone)
+
+    @cached_property
+    def _ranks(self) -> dict[str, int]:
+        return {member.name: rank for rank, member in enumerate(self.members)}
+
+    def member(self, name: str) -> Member | None:
+        return self.members[self._ranks[name]] if name in self._ranks else None
+
+    def rank(self, agent: Member) -> int | None:
+        """Its group rank, if this very life of the agent is a member."""
+        return self._ranks[agent.name] if self.member(agent.name) == agent else None
 
 
 def log_key(seq: int) -> str:

@@ -24,6 +24,7 @@ from slurmflash.rendezvous.records import (
 )
 
 _SPARE_TICKS = 3  # a live spare has looked at the log and joined by then
+_STRAGGLER = "straggler"  # how the reason begins for which a node that is only slow is barred
 
 
 @dataclass(frozen=True)
@@ -95,13 +96,26 @@ def size_for(state: State, nodes: int) -> int:
     return size - size % state.policy.unit
 
 
+def leave(names: Sequence[str]) -> Cause:
+    return Cause(kind="resize", text=f"{', '.join(names)} was told to stop", nodes=tuple(names))
+
+
+def awaited(state: State, roll: Roll) -> list[Member]:
+    """The members that have not joined, in this life or a later one, and are not known to be gone."""
+    names = {join.member.name for join in roll.joins.values()}
+    return [member for member in state.remaining if member.name not in names and member.id not in roll.gone]
+
+
 def conclude(state: State, roll: Roll) -> State | None:
     """What follows a forming state, or None while it is right to wait."""
     policy = state.policy
-    present = {join.member.name: join for _, join in sorted(roll.joins.items())}  # the newest life of each
+    if not roll.joins or (roll.waited < policy.timeout and awaited(state, roll)):
+        return None
+    # The newest life of each name. Clocks may go back, so one that left never hides one that stays.
+    lives = sorted(roll.joins.values(), key=lambda join: (not join.leaving, join.member.incarnation))
+    present = {join.member.name: join for join in lives}
     absent = [member for member in state.members if member.id not in roll.joins]
-    awaited = [m for m in absent if m.name not in present and m.id not in roll.gone and m.id not in state.gone]
-    if not present or (awaited and roll.waited < policy.timeout):
+    if not state.outcome and all(join.leaving for join in present.values()) and _may_be_relieved(state, roll):
         return None
 
     state = _judge(state, list(present.values()), absent)
@@ -114,7 +128,14 @@ def conclude(state: State, roll: Roll) -> State | None:
     size = size_for(state, len(able))
     if _more_are_due(state, roll, len(present), size):
         return None
-    if size >= min(policy.least, state.target):
+    needed = min(policy.least, state.target)
+    slow = [m for m in everyone if not present[m.name].leaving and state.barred.get(m.name, "").startswith(_STRAGGLER)]
+    if size < needed <= size_for(state, len(able) + len(slow)):  # a slow node is better than none
+        while size < needed:
+            able.append(back := slow.pop(0))
+            state = replace(state, barred={name: why for name, why in state.barred.items() if name != back.name})
+            size = size_for(state, len(able))
+    if size >= needed:
         members = _seat(state.seats, able, size)
         seated = {member.name for member in members}
         return follow(
@@ -166,8 +187,19 @@ def _more_are_due(state: State, roll: Roll, present: int, size: int) -> bool:
     if not state.seats:
         expected = len(policy.expected) or policy.most
         return present < expected and roll.quiet < policy.settle and roll.waited < policy.timeout
+    return size < state.target and _spares_are_due(state, roll)
+
+
+def _spares_are_due(state: State, roll: Roll) -> bool:
     late = any(spare not in roll.joins for spare in [*roll.waiting, *(m.id for m in state.spares)])
-    return size < state.target and late and roll.waited < _SPARE_TICKS * policy.tick
+    return late and roll.waited < _SPARE_TICKS * state.policy.tick
+
+
+def _may_be_relieved(state: State, roll: Roll) -> bool:
+    """All who have joined are leaving. That ends the job only if nobody else is about to join."""
+    if state.seats:
+        return _spares_are_due(state, roll)
+    return len(roll.joins) < state.target and roll.waited < _SPARE_TICKS * state.policy.tick
 
 
 def _seat(seats: Sequence[str], able: Sequence[Member], size: int) -> tuple[Member, ...]:
@@ -204,6 +236,8 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
         return replace(state, cause=Cause(kind="lost", text=text, nodes=lost))
     if first is None or (first.secondary and state.cause.kind != "failure"):
         return state
+    if first.secondary and (left := [name for name in state.seats if name not in here]):
+        return replace(state, cause=leave(left))  # the signal reached its workers before its agent
     state = replace(state, cause=Cause(kind="failure", text=str(first), failure=first), failures=state.failures + 1)
     if state.failures <= state.policy.max_restarts:
         return state
