@@ -19,7 +19,7 @@ class Process:
         self.world = world
         self.skew = skew
         self.alive = True
-        self.frozen_until = self.cut_until = self.storeless_until = 0.0
+        self.frozen_until = self.cut_until = self.storeless_until = self.proposes_at = 0.0
         self.requests = 0
         self.steps = None
 
@@ -70,6 +70,8 @@ class Process:
             if world.hangs:  # as on NFS, each client comes back in its own time, and its request then takes effect
                 return self.later(until - world.now + world.random.random() * 2, self._arrive, request)
             return self._advance(StoreError("the store is away"))
+        if world.now < self.proposes_at and type(request) is Call and request.method == "create":
+            return self.later(self.proposes_at - world.now + 1e-6, self._arrive, request)
         calls = request.calls if type(request) is Each else [request]
         self.requests += len(calls)
         answers = [world.store.call(call, world.lag()) for call in calls]

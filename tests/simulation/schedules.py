@@ -12,7 +12,7 @@ from slurmflash.rendezvous.records import BEATS, LOG, MARKS, Cause, Launch, Phas
 
 DEAD_AFTER = 5
 RECOVERY_S = 8 * DEAD_AFTER  # far less than rdzv.timeout, which would hide a wait for an agent that is gone
-NOISE = {"stale read": 0.1, "lost reply": 0.02, "late reply": 0.03, "lost ring": 0.5, "echo": 0.7}
+NOISE = {"stale read": 0.1, "lost reply": 0.02, "late reply": 0.03, "lost ring": 0.5, "lost ping": 0.9, "echo": 0.7}
 CUT_SHORT = b'{"format":1,"se'
 FAULTS = [
     *("power_loss", "crash", "freeze", "cut", "lose_store", "outage", "fail", "crash_loop", "leave", "arrive"),
@@ -100,13 +100,18 @@ class Schedule:
         self.world.away_until = max(self.world.away_until, self.spell(12 * DEAD_AFTER))
 
     def fail(self, agent):
-        self.world.failures += agent.fail("ValueError")
+        self.world.failures += (failed := agent.fail("ValueError"))
+        return failed
 
     def crash_loop(self, agent):
-        """Enough records for pruning to overtake an agent that is held up."""
-        for index in range(24):
-            self.world.at(self.world.now + index * 0.4, self.fail, agent)
-        self.calm_at = max(self.calm_at, self.world.now + 10)
+        """Enough records for pruning to overtake another agent, whose next proposal is held up on its way."""
+        world = self.world
+        if (slow := self.random.choice(world.living())) is not agent and self.fail(slow):
+            slow.troubled, slow.proposes_at = True, world.now + 20
+            self.calm_at = max(self.calm_at, slow.proposes_at)
+        for index in range(40):
+            world.at(world.now + index * 0.4, self.fail, agent)
+        self.calm_at = max(self.calm_at, world.now + 16)
 
     def leave(self, agent):
         agent.leave()
@@ -215,6 +220,7 @@ class Schedule:
             and len(head.members) == rules.size_for(head, len(able))
             and all(world.agents[member.id].alive for member in head.members)
             and all(agent.state and agent.state.seq == head.seq for agent in living)
+            and not any(agent.local.wish and agent.local.wish.generation == head.generation for agent in living)
             and world.committed[0] == head.generation
         )
 

@@ -44,7 +44,7 @@ class World:
         self.warnings = set()
         self.fired = Counter()
 
-        self.odds = {}  # of "stale read", "lost reply", "late reply", "lost ring" and "echo"
+        self.odds = {}  # of the faults in schedules.NOISE
         self.slowest = 0.02  # of the store's usual answers
         self.away_until = 0.0
         self.hangs = False
@@ -93,7 +93,7 @@ class World:
 
     def ping(self, sender, member):
         agent = self.agents[member.id]
-        if not agent.powered and agent.me.host != sender.me.host:
+        if self.happens("lost ping") or (not agent.powered and agent.me.host != sender.me.host):
             return None
         if agent.me.host != sender.me.host and self.now < max(sender.cut_until, agent.cut_until):
             return None
