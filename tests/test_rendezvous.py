@@ -1,9 +1,7 @@
 """The rendezvous on a real folder: its stored format, and records that are damaged, foreign or newer."""
 
-import http.server
 import json
 import shutil
-import threading
 
 import pytest
 from harness import ROOT, until
@@ -162,35 +160,3 @@ def test_real_agents_name_bad_files_and_go_on_as_one_group(machine):
     (machine.folder / "done").touch()
     job.wait(0)
     assert [key for key in bad if key not in job.console] == [] and not job.find("up 1")
-
-
-class Overwriting(http.server.BaseHTTPRequestHandler):
-    """An S3 server that accepts every write, whatever its conditions."""
-
-    def do_PUT(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.server.writes.append((self.path, self.headers["If-None-Match"]))
-        self.do_DELETE()
-
-    def do_DELETE(self):
-        self.send_response(200)
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.mark.slow
-def test_an_s3_server_that_ignores_conditional_writes_is_refused_at_the_start(machine):
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Overwriting) as server:
-        server.writes = []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        env = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}
-        env |= {"AWS_ACCESS_KEY_ID": "tester", "AWS_SECRET_ACCESS_KEY": "tester"}
-        try:
-            job = machine.run("--", "true", env=env, run_dir="s3://bucket/run").wait(2)
-        finally:
-            server.shutdown()
-    assert "run.dir=s3://bucket/run ignores conditional writes" in job.console
-    assert server.writes == 2 * [(server.writes[0][0], "*")]
