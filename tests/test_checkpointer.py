@@ -160,13 +160,14 @@ def test_objects_are_pickled_only_on_request(fresh):
     assert state["odd"].random() == random.Random(1).random()
 
 
-def test_memory_of_a_deleted_folder_is_not_resumed(machine):
+@pytest.mark.parametrize("deleted", ["c", "c/step-5"])
+def test_memory_of_a_deleted_folder_is_not_resumed(machine, deleted):
     crash = f"import os, slurmflash; slurmflash.Checkpointer('c', shm_dir='{machine.shm}').save(5, {{}}); os._exit(9)"
     machine.start(sys.executable, "-c", crash).wait(9)
     until(lambda: list(machine.folder.glob("c/step-5/commit-*")), "the saver to persist after the crash")
     until(lambda: not list(machine.folder.glob("c/step-5/**/.slurmflash-tmp*")), "its last write")
-    assert list(machine.shm.glob("*/*/*.seal"))
-    shutil.move(machine.folder / "c", machine.folder / "old")
+    until(lambda: [p for p in machine.shm.glob("*/*/*.seal") if b'"stored":true' in p.read_bytes()], "the saver to end")
+    shutil.move(machine.folder / deleted, machine.folder / "old")
     with Checkpointer(machine.folder / "c", shm_dir=machine.shm) as ckpt:
         assert ckpt.load({}) is None
 

@@ -1,43 +1,40 @@
 """The `Checkpointer`: what a training script calls."""
 
 import atexit
-import dataclasses
+import contextlib
 import operator
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-import msgspec
-import torch
-
+from slurmflash import progress
 from slurmflash.ckpt import generators, link
-from slurmflash.ckpt.memory import Mappings
-from slurmflash.ckpt.objects import find
+from slurmflash.ckpt.hooks import StepHooks
 from slurmflash.ckpt.reader import Reader
 from slurmflash.ckpt.restore import Restore
 from slurmflash.ckpt.saved import Saved
+from slurmflash.ckpt.session import Session
+from slurmflash.ckpt.settings import check_pin, settings_for, target
 from slurmflash.ckpt.walk import Walk
-from slurmflash.ckpt.writer import Writer
-from slurmflash.config.ckpt import Ckpt
-from slurmflash.config.values import location, parse
+from slurmflash.ckpt.writer import Wanted, Writer
 from slurmflash.errors import CheckpointError, PeerError, StateError, UsageError
-from slurmflash.snapshot.model import About, SessionKey, Source
+from slurmflash.snapshot.model import About, Rewind
 from slurmflash.snapshot.peers import QUICK_S
-from slurmflash.snapshot.worker_service import Opened
+from slurmflash.store.records import printable
 
 _PARK_S = 3600
-_openings: Counter[str] = Counter()  # of this process, for each checkpoint folder
 
 
 @dataclass(frozen=True)
 class Resumed:
     step: int
     source: Literal["memory", "peer", "storage"]
-    rollback: bool = False
+    rollback: bool = False  # nothing has been saved since the last rollback, which went to this step
+    abandoned: int | None = None  # then, the step that training had reached
+    rollbacks: int = 0  # calls of `rollback` in this folder so far
 
 
 class Checkpointer:
@@ -60,7 +57,7 @@ class Checkpointer:
         allow_pickle: bool = False,
         **settings: Any,
     ) -> None:
-        self._settings = _settings(dir, settings)
+        self._settings = settings_for(dir, settings)
         self.dir = self._settings.dir
         self.resumed: Resumed | None = None
         self._rank, world_size = link.identity()
@@ -68,93 +65,122 @@ class Checkpointer:
         if savers is not None and not (savers and savers[0] >= 0 and savers[-1] < world_size):
             raise UsageError(f"ranks={list(savers)} must name some of the ranks 0 to {world_size - 1}")
         self._about = About(world_size=world_size, savers=savers)
-        self._saves = savers is None or self._rank in savers
         self._rng = rng
         self._allow_pickle = allow_pickle
-        self._link = link.connect(self._settings, self._rank, world_size, self._about.ranks)
-        self._mappings = Mappings()
-        self._writer = Writer(self._link, self._settings, self._rank, self._about, self._mappings)
-        self._opened: Opened | None = None
-        self._serial = 0
-        self._step = 0
-        self._hooks: list[Any] = []
-        self._closed = False
+        session = self._session = Session(self._settings, self._rank, self._about)
+        self._writer = Writer(session.link, self._settings, self._rank, self._about, session.mappings)
+        self._hooks = StepHooks()
+        self._loaded: tuple[MutableMapping[Any, Any], Collection[str], bool] | None = None  # for `rollback`
         self._pid = os.getpid()
-        if not self._link.managed:
+        if not session.link.managed:
             atexit.register(self._at_exit)
 
-    def load(self, state: MutableMapping[Any, Any], *, skip: Collection[str] = ()) -> int | None:
+    @progress.phase("checkpoint")
+    def load(
+        self,
+        state: MutableMapping[Any, Any],
+        *,
+        step: int | str | None = None,
+        init_from: str | os.PathLike[str] | None = None,
+        init_skip: Collection[str] = (),
+        skip: Collection[str] = (),
+        strict: bool = True,
+    ) -> int | None:
         """Fills `state` in place from the newest whole snapshot. Returns its step, or None if there is none.
 
-        `skip` names dotted keys to leave as they are. If the state does not match, nothing is changed.
-        """
-        if not isinstance(state, MutableMapping):
-            raise StateError(f'the state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
-        began, origin = time.monotonic(), ""
-        try:
-            if reader := self._reader():
-                Restore(reader, {skip} if isinstance(skip, str) else set(skip), self._allow_pickle).into(state)
-                source = reader.source
-                if self._rng:
-                    self._restore_generators(reader)
-                self.resumed = Resumed(source.id.step, "peer" if reader.from_peer else source.origin)
-                origin = self.resumed.source
-        finally:
-            self._done_reading(origin, time.monotonic() - began)
-        if self._saves:
-            self._expect(state)
-        return reader.source.id.step if reader else None
+        If the state does not match, nothing is changed.
 
+        Args:
+            step: Reads this step or pin instead. Later steps stay valid, unlike with `rollback`.
+            init_from: A commit, DCP, safetensors or `torch.save` checkpoint, used only while there is no snapshot.
+            init_skip: Dotted keys not to take from there.
+            skip: Dotted keys to leave as they are.
+            strict: Whether keys that only the checkpoint has are an error.
+        """
+        skip, init_skip = ({keys} if isinstance(keys, str) else set(keys) for keys in (skip, init_skip))
+        done = self._load(state, None if step is None else Rewind("read", target("step", step)), skip, strict)
+        if done is None and init_from is not None:
+            from slurmflash.ckpt import initial  # most starts do without it
+
+            path, retry_for = os.fspath(init_from), self._settings.retry_for
+            filled = initial.init_from(
+                state, path, skip | init_skip, strict=strict, retry_for=retry_for, pickled=self._allow_pickle
+            )
+            self._tell("init", f"there is no checkpoint yet; took {', '.join(filled) or 'nothing'} from {path}")
+        self._loaded = (state, skip, strict)
+        self._expect(state)
+        return done
+
+    @progress.phase("checkpoint")
+    def rollback(self, state: MutableMapping[Any, Any] | None = None, *, to: int | str | None = None) -> int:
+        """Goes back to the newest commit, and abandons all later steps for good. Returns the step.
+
+        Every saver calls it at the same point. `state` defaults to that of `load`. `to` is a pin, or the
+        latest step that will do.
+        """
+        if not self._session.saves:
+            raise UsageError("only the ranks that save call rollback; the others call load after a barrier")
+        if state is None and not self._loaded:
+            raise UsageError("rollback needs the state, as load has not been called: rollback(state)")
+        loaded, skip, strict = self._loaded or ({}, (), True)
+        rewind = Rewind("rollback", target("to", to), self._session.step)
+        step = self._load(loaded if state is None else state, rewind, skip, strict)
+        assert step is not None
+        return step
+
+    @progress.phase("checkpoint")
     def peek(self, key: str, default: Any = None) -> Any:
         """One value of the snapshot that `load` would use, by its dotted key, or else `default`."""
         try:
-            if not (reader := self._reader()):
+            if not (reader := self._session.reader(None)) or not (saved := Saved.root(reader).find(key)):
                 return default
-            saved, rest = Saved.root(reader), key
-            while rest:
-                names = [*saved.names(), rest.partition(".")[0], rest]
-                fitting = [name for name in names if f"{rest}.".startswith(f"{name}.") and saved.has(name)]
-                if not fitting:
-                    return default
-                name = max(fitting, key=lambda name: len(str(name)))
-                saved, rest = saved.child(name), rest[len(str(name)) + 1 :]
             return Restore(reader, (), self._allow_pickle).value(saved)
         finally:
-            self._done_reading("", 0)
+            self._session.done_reading("", 0)
 
-    def save(self, step: int, state: Mapping[Any, Any], *, persist: bool = False) -> None:
+    def save(self, step: int, state: Mapping[Any, Any], *, persist: bool = False, pin: str | None = None) -> bool:
         """Copies `state` to shared memory. With `persist`, it is also committed to storage, in the background.
 
-        Every saver calls it with the same steps, and with `{}` if it has nothing.
+        Every saver calls it with the same steps, and with `{}` if it has nothing. A `pin` persists, and keeps
+        the commit until a later one takes that name. Returns False if `ckpt.every` passed this call over.
         """
-        if not self._saves:
-            return
+        session = self._session
+        if not session.saves:
+            return False
         step = operator.index(step)
-        if step < self._step:
-            after = f" after step {self._step}" if self._serial else ""
+        if step < session.step:
+            after = f" after step {session.step}" if session.serial else ""
             raise StateError(f"cannot save step {step}{after}: steps count up from 0")
-        walk = Walk(state, self._about.world_size, self._allow_pickle)
-        opened = self._open()
-        self._unhook()
-        random = generators.capture() if self._rng else None
-        park = self._writer.save(opened, self._serial + 1, step, walk, random, bool(persist))
-        self._serial, self._step = self._serial + 1, step
-        if park:
-            time.sleep(_PARK_S)
-            raise PeerError(f"parked at step {step}, but the agent did not end this worker in {_PARK_S} s")
+        if pin is not None:
+            check_pin(pin)
+        session.open()
+        due, timed = session.pace.due()
+        if not (due or persist or pin):
+            session.pace.pass_over(state)
+            session.step = step
+            return False
+        self._save(step, state, Wanted(bool(persist or pin), timed, pin or ""))
+        return True
 
     def wait(self) -> None:
         """Returns once every persist asked for has ended. Raises if the last one was not committed."""
-        self._settle(flush=False)
+        if failure := self._session.settle(flush=False):
+            raise CheckpointError(failure)
 
     def close(self) -> None:
         """Commits the last save too, if it is only in memory, and waits as `wait` does."""
-        if self._closed:
+        session = self._session
+        if session.closed:
             return
         try:
-            self._settle(flush=True)
-            if not self._link.managed:
-                self._link.client.call("close", None, QUICK_S)
+            if (state := session.pace.passed_over) is not None and session.pace.trained_on:
+                self._tell("warning", f"step {session.step} is not saved: an optimizer has stepped since (ckpt.every)")
+            elif state is not None:
+                self._save(session.step, state, Wanted())
+            if failure := session.settle(flush=True):
+                raise CheckpointError(failure)
+            if not session.link.managed:
+                session.link.anchor.call("close", None, QUICK_S)
         finally:
             self._abandon()
 
@@ -168,52 +194,50 @@ class Checkpointer:
             self._abandon()  # waiting would hold up the restart; the keeper persists what is whole
 
     def _abandon(self) -> None:
-        self._closed = True
-        self._unhook()
-        self._link.client.close()
-        self._mappings.keep(())
+        self._hooks.remove()
+        self._loaded = None
+        self._session.close()
         atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         if os.getpid() == self._pid and not hasattr(sys, "last_value"):  # that marks an uncaught exception
             self.close()
 
-    def _open(self) -> Opened:
-        if self._closed:
-            raise CheckpointError("this Checkpointer is closed")
-        if self._opened is None:
-            key = SessionKey(self._link.generation, _openings[self.dir])
-            _openings[self.dir] += self._saves
-            where: dict[str, Any] = {
-                "settings": self._settings,
-                "key": key,
-                "rank": self._rank,
-                "savers": self._about.ranks,
-            }
-            self._opened = self._link.client.call("open", Opened, 2 * self._settings.timeout, **where)
-        assert self._opened
-        return self._opened
+    def _save(self, step: int, state: Mapping[Any, Any], wanted: Wanted) -> None:
+        with progress.saving(step), self._session.saving(step) as serial:
+            walk = Walk(state, self._about.world_size, self._allow_pickle)
+            self._hooks.remove()
+            self._session.pace.forget()
+            random = generators.capture() if self._rng else None
+            park = self._writer.save(self._session.open(), serial, step, walk, random, wanted)
+        if park:
+            with progress.phase("checkpoint"):
+                time.sleep(_PARK_S)
+            raise PeerError(f"parked at step {step}, but the agent did not end this worker in {_PARK_S} s")
 
-    def _settle(self, *, flush: bool) -> None:
-        if self._serial and not self._closed:
-            limit = self._settings.saver_timeout + 6 * self._settings.timeout
-            if failure := self._link.client.call("settle", str, limit, serial=self._serial, flush=flush):
-                raise CheckpointError(failure)
+    def _load(
+        self, state: MutableMapping[Any, Any], rewind: Rewind | None, skip: Collection[str], strict: bool
+    ) -> int | None:
+        if not isinstance(state, MutableMapping):
+            raise StateError(f'the state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
+        began, origin = time.monotonic(), ""
+        try:
+            if not (reader := self._session.reader(rewind)):
+                return None
+            Restore(reader, skip, self._allow_pickle, strict=strict).into(state, Saved.root(reader))
+            if self._rng:
+                self._restore_generators(reader)
+            source = reader.source
+            back = (source.abandoned is not None, source.abandoned, source.rollbacks)
+            self.resumed = Resumed(source.id.step, "peer" if reader.from_peer else source.origin, *back)
+            origin = self.resumed.source
+            return source.id.step
+        finally:
+            self._session.done_reading(origin, time.monotonic() - began)
 
-    def _reader(self) -> Reader | None:
-        if self._serial or not self._saves:  # there may be newer saves than this session began with
-            self._settle(flush=False)
-            self._opened, self._serial, self._step = None, 0, 0
-        self._open()
-        client, limit = self._link.client, 4 * self._settings.timeout
-        if not (source := client.call("source", Source | None, limit)):
-            return None
-        same = source.about.world_size == self._about.world_size and self._rank in source.about.ranks
-        return Reader(client, source, self._mappings, limit, self._rank if same else None)
-
-    def _done_reading(self, origin: str, seconds: float) -> None:
-        if self._opened and not self._closed:
-            self._mappings.keep(self._link.client.call("loaded", list[str], QUICK_S, origin=origin, seconds=seconds))
+    def _tell(self, kind: str, text: str) -> None:
+        if self._rank == self._about.ranks[0]:
+            self._session.link.client.call("tell", None, QUICK_S, kind=kind, text=printable(text))
 
     def _restore_generators(self, reader: Reader) -> None:
         source = reader.source
@@ -224,34 +248,13 @@ class Checkpointer:
             generators.restore(saved)
 
     def _expect(self, state: Mapping[Any, Any]) -> None:
-        """Readies slots for the first save: now, or once every optimizer has made its state."""
-        self._unhook()
-        fresh = {optimizer for _, optimizer in find(state, torch.optim.Optimizer) if not optimizer.state}
+        """Readies slots for the first save."""
 
-        def stepped(optimizer: Any = None, *_: Any) -> None:
-            was_last = fresh == {optimizer} or optimizer is None
-            fresh.discard(optimizer)
-            if was_last and self._opened:
-                try:
-                    self._writer.expect(self._opened, Walk(state, self._about.world_size, self._allow_pickle))
-                except StateError:
-                    return  # `save` reports it, if it is given this state at all
+        def ready() -> None:
+            # `save` reports a fault, if it is given this state at all. A lazy module raises RuntimeError until it runs.
+            with contextlib.suppress(StateError, RuntimeError):
+                if opened := self._session.opened:
+                    self._writer.expect(opened, Walk(state, self._about.world_size, self._allow_pickle))
 
-        if not fresh:
-            stepped()
-        hookable = [optimizer for optimizer in fresh if hasattr(optimizer, "_optimizer_step_post_hooks")]
-        self._hooks = [optimizer.register_step_post_hook(torch.compiler.disable(stepped)) for optimizer in hookable]
-
-    def _unhook(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
-
-
-def _settings(folder: str | os.PathLike[str] | None, given: dict[str, Any]) -> Ckpt:
-    inherited = os.environ.get("SLURMFLASH_CKPT")
-    settings = msgspec.json.decode(inherited, type=Ckpt) if inherited else Ckpt(dir="checkpoints")
-    changes = {name: parse(f"ckpt.{name}", str(value))[1] for name, value in given.items()}
-    settings = dataclasses.replace(settings, **changes)
-    settings.dir = location("the checkpoint folder", settings.dir if folder is None else os.fspath(folder))
-    settings.shm_dir = os.path.abspath(settings.shm_dir)
-    return settings
+        if self._session.opened:
+            self._hooks.when_complete(state, ready)

@@ -8,8 +8,10 @@ import threading
 import time
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -19,7 +21,7 @@ from msgspec.structs import replace
 from slurmflash.bundled import module_command
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, PeerError
-from slurmflash.net import address
+from slurmflash.net import address, wire
 from slurmflash.net.client import Client
 from slurmflash.snapshot.home import digest, home_path
 from slurmflash.snapshot.model import Node, World, name_ranks
@@ -58,17 +60,52 @@ def identity() -> tuple[int, int]:
     return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 
+class _Joining(Client):
+    """An exception that interrupts a call costs its connection. The next one finds the same session."""
+
+    def __init__(self, path: str, tenant: str) -> None:
+        super().__init__("this node's checkpoint keeper", path)
+        self._tenant = tenant
+
+    def _connect(self, timeout: float) -> socket.socket:
+        connection = super()._connect(timeout)
+        connection.settimeout(timeout)
+        wire.send(connection, ("join", {"tenant": self._tenant}))
+        if (answer := wire.receive(connection, tuple[str, Any]))[0]:
+            connection.close()
+            raise ConnectionError(answer[1])
+        return connection
+
+
 @dataclass(frozen=True)
 class Link:
+    anchor: Client  # its hanging up tells the keeper that the Checkpointer has gone
     client: Client
     socket: str
     generation: int
-    managed: bool
+    attach: Callable[[], Client] | None  # gives another anchor at the same saver; None under an agent
+
+    @classmethod
+    def over(cls, anchor: Client, path: str, generation: int, attach: Callable[[], Client] | None) -> "Link":
+        anchor.call("anchor", None, QUICK_S, tenant=(tenant := secrets.token_hex(8)))
+        _clients.add(client := _Joining(path, tenant))
+        return cls(anchor, client, path, generation, attach)
+
+    @property
+    def managed(self) -> bool:
+        return self.attach is None
+
+    def close(self) -> None:
+        self.client.close()
+        self.anchor.close()
 
 
-def connect(settings: Ckpt, rank: int, world_size: int, savers: tuple[int, ...]) -> Link:
+def connect(settings: Ckpt, rank: int, world_size: int, savers: tuple[int, ...], beside: Link | None) -> Link:
+    """`beside` is the link of a Checkpointer that has the same folder open in this process."""
     if path := agent_socket():
-        return Link(client_for(path), path, int(os.environ["SLURMFLASH_GENERATION"]), managed=True)
+        return Link.over(client_for(path), path, int(os.environ["SLURMFLASH_GENERATION"]), None)
+    if beside and beside.attach:
+        return Link.over(beside.attach(), beside.socket, beside.generation, beside.attach)
     generation = _connections[settings.dir]
     _connections[settings.dir] += 1
     board = _Board(settings, generation) if world_size > 1 else None
@@ -91,7 +128,12 @@ def connect(settings: Ckpt, rank: int, world_size: int, savers: tuple[int, ...])
         generation=generation, nodes=tuple(replace(n, ranks=tuple(r)) for n, r in ranks.items()), managed=False
     )
     client.call("enter", None, QUICK_S, world=world)
-    return Link(client, path, generation, managed=False)
+    return Link.over(client, path, generation, partial(_attach_again, path, token, own_address))
+
+
+def _attach_again(path: str, token: str, own_address: str) -> Client:
+    (client := client_for(path)).call("attach", Node, QUICK_S, token=token, address=own_address)
+    return client
 
 
 class _Board:

@@ -1,5 +1,6 @@
 """What modules and optimizers are called in a checkpoint, and which of their tensors DDP replicates."""
 
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,8 +12,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from slurmflash.errors import StateError
+
 Ranks = tuple[int, ...]
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,21 @@ def _trace(module: nn.Module, key: str) -> tuple[str, Ranks | None]:
         if parallel and isinstance(current, DistributedDataParallel):
             if ".".join(parts[position + 1 :]) not in current.parameters_to_ignore:
                 ranks = tuple(sorted(dist.get_process_group_ranks(current.process_group)))
-        if not parallel and part not in _WRAPPED:
+        if not parallel and part not in WRAPPED:
             kept.append(part)
         current = getattr(current, part, None)
     return ".".join(kept), ranks
+
+
+def resizes_itself(module: nn.Module, key: str) -> bool:
+    """Whether the key's own module may take any shape, as a quantization observer does."""
+    owner: Any = module
+    for part in key.split(".")[:-1]:
+        owner = getattr(owner, part, None)
+    loader = getattr(type(owner), "_load_from_state_dict", nn.Module._load_from_state_dict)
+    return not loader.__module__.startswith("torch.nn.") and not isinstance(
+        getattr(owner, key.rpartition(".")[2], None), nn.Parameter
+    )
 
 
 class Parameters:
@@ -99,6 +113,16 @@ def find(node: Any, kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 _LEAVES = (torch.Tensor, int, float, str)
+
+
+def local_optimizer(optimizer: Any) -> Any:
+    """The one that has this rank's state: for a ZeroRedundancyOptimizer its inner one, else itself."""
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    if module is None or not isinstance(optimizer, module.ZeroRedundancyOptimizer):
+        return optimizer
+    if optimizer._overlap_with_ddp:
+        raise StateError("a ZeroRedundancyOptimizer with overlap_with_ddp=True keeps state that cannot be saved")
+    return optimizer.optim
 
 
 def stateful(node: Any) -> bool:

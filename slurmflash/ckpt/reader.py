@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -45,6 +45,7 @@ class Reader:
     def __init__(self, client: Client, source: Source, mappings: Mappings, timeout: float, rank: int | None):
         """`rank` is given if this rank saved a part of the snapshot, in a world of the same size."""
         self.source = source
+        self.name = f"step {source.id.step}"
         self.rank = rank
         self.from_peer = False
         self._call = partial(_call, client, timeout)
@@ -64,6 +65,11 @@ class Reader:
             self.from_peer |= rank == self.rank and self._foreign(name)
         return self._indexes[rank]
 
+    @property
+    def partitioned(self) -> Collection[str]:
+        """The optimizers of whose state this rank saved only its share."""
+        return () if self.rank is None else self.index_of(self.rank).get("partitioned", ())
+
     def describe(self, key: str) -> index.Item:
         return (self._mine().get(key) or self._anyones(key))[0].item
 
@@ -77,8 +83,10 @@ class Reader:
             for stored in self._agreed(key) if pieces is None else pieces:
                 if part := box.overlap(stored.box):
                     parts.setdefault(part, Read(stored, part, box.cut(target, part)))
-            if sum(math.prod(part.sizes) for part in parts) >= math.prod(box.sizes):
+            if (covered := sum(math.prod(part.sizes) for part in parts)) == math.prod(box.sizes):
                 return list(parts.values())
+        if covered > math.prod(box.sizes):
+            raise differs(key)
         raise StateError(f"the checkpoint has only a part of {key}: some ranks that held it did not save it")
 
     def execute(self, reads: list[Read]) -> None:
@@ -175,11 +183,21 @@ class Reader:
         """The pieces that stand for all ranks."""
         pieces = self._anyones(key)
         if pieces[0].item.role == "part":
-            return [stored for stored in pieces if stored.item.role == "part"]
+            # A box comes twice where, say, pipeline stages use one key for different tensors.
+            by_box: dict[Box, Stored] = {}
+            for stored in (stored for stored in pieces if stored.item.role == "part" and stored.item.length):
+                first = by_box.setdefault(stored.box, stored)
+                if stored.item.shape != pieces[0].item.shape or (first is not stored and not self._same(first, stored)):
+                    raise differs(key)
+            return list(by_box.values())
         if pieces[0].item.role == "own" and len(pieces) > 1:
             if len({(s.item.dtype, s.item.shape, self._digest(s)) for s in pieces}) > 1:
                 raise differs(key)
         return pieces[:1]
+
+    def _same(self, *pair: Stored) -> bool:
+        first, second = (self._call("digests", list[str], name=s.file, spans=[(s.start, s.item.length)]) for s in pair)
+        return bool(first == second)
 
     def _digest(self, stored: Stored) -> str:
         if stored.file not in self._digests:

@@ -1,16 +1,16 @@
 """Fills a state from a snapshot, in two passes, so that a mismatch is found before anything is changed."""
 
-from collections.abc import Callable, Collection, Mapping, MutableMapping, MutableSequence, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 from torch import nn
 
 from slurmflash.ckpt import shards, values
-from slurmflash.ckpt.objects import Parameters, Replicated, stateful
-from slurmflash.ckpt.reader import Read, Reader
+from slurmflash.ckpt.inplace import address, has_data, has_objects, load_optimizer, refill
+from slurmflash.ckpt.objects import Parameters, Replicated, find, local_optimizer, resizes_itself, stateful
 from slurmflash.ckpt.saved import Saved
 from slurmflash.errors import StateError
 from slurmflash.snapshot import index
@@ -18,19 +18,42 @@ from slurmflash.snapshot import index
 _NAMED = 5
 
 
+class Tensors(Protocol):
+    """Where the data comes from: see `reader.Reader`."""
+
+    name: str
+
+    @property
+    def partitioned(self) -> Collection[str]: ...
+    def describe(self, key: str) -> index.Item: ...
+    def reads(self, key: str, box: shards.Box, target: torch.Tensor) -> list[Any]: ...
+    def execute(self, reads: list[Any]) -> None: ...
+
+
 class Restore:
-    def __init__(self, reader: Reader, skip: Collection[str], allow_pickle: bool) -> None:
+    def __init__(
+        self, reader: Tensors, skip: Collection[str], allow_pickle: bool, *, strict: bool = True, casts: bool = False
+    ) -> None:
+        """Unless `strict`, the checkpoint may have more than the state. `casts` admits other floating types."""
         self._reader = reader
         self._skip = skip
         self._allow_pickle = allow_pickle
-        self._reads: list[Read] = []
+        self._strict = strict
+        self._casts = casts
+        self._reads: list[Any] = []
         self._afterwards: list[Callable[[], Any]] = []
+        self._trials: list[tuple[list[Any], Callable[[], Any]]] = []  # reads, and a `load_state_dict` that may refuse
+        self._resized: list[str] | None = None  # within an object that loads itself: the shapes that differ
         self._parameters = Parameters({})
+        self._in_modules: set[tuple[int, torch.Size]] = set()
+        self._refilled: set[int] = set()
 
-    def into(self, state: MutableMapping[Any, Any]) -> None:
+    def into(self, state: MutableMapping[Any, Any], saved: Saved) -> None:
         self._parameters = Parameters(state)
+        views = [self._parameters.view(module) for _, module in find(state, nn.Module)]
+        self._in_modules = {address(t) for view in views for t in view.state.values() if has_data(t)}
         if state:
-            self._container(state, Saved.root(self._reader))
+            self._container(state, saved)
         self._finish()
 
     def value(self, saved: Saved) -> Any:
@@ -39,6 +62,9 @@ class Restore:
         return value
 
     def _finish(self) -> None:
+        for reads, load in self._trials:
+            self._reader.execute(reads)
+            load()
         self._reader.execute(self._reads)
         for action in self._afterwards:
             action()
@@ -48,34 +74,47 @@ class Restore:
         if isinstance(node, Replicated):
             self._afterwards.append(partial(setattr, node, "value", self._fill(node.value, saved)))
         elif isinstance(node, torch.Tensor):
-            self._tensor(node, saved)
+            self._tensor(node := self._unaliased(node), saved)
         elif isinstance(node, nn.Module):
             self._module(node, saved)
         elif isinstance(node, torch.optim.Optimizer) and saved.has("param_groups"):
             self._optimizer(node, saved)
         elif stateful(node):
-            self._afterwards.append(partial(node.load_state_dict, self._build(saved, node.state_dict())))
-        elif _has_objects(node):
+            self._stateful(node, saved)
+        elif has_objects(node):
             return self._container(node, saved)
         else:
             value = self._build(saved, node)
-            if not self._refill(node, value):
+            if not refill(node, value, self._afterwards, self._refilled):
                 return value
         return node
 
-    def _refill(self, node: Any, value: Any) -> bool:
-        """Plain containers and arrays keep their identity, as the script may have other names for them."""
-        if isinstance(node, dict | set) and isinstance(value, dict if isinstance(node, dict) else set):
-            self._afterwards += [node.clear, partial(node.update, value)]
-        elif isinstance(node, MutableSequence) and type(value) is type(node):
-            self._afterwards += [node.clear, partial(node.extend, value)]
-        elif isinstance(node, np.ndarray) and isinstance(value, np.ndarray) and node.flags.writeable:
-            if (node.shape, node.dtype) != (value.shape, value.dtype):
-                return False
-            self._afterwards.append(partial(np.copyto, node, value))
+    def _unaliased(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An entry that begins as `model.state_dict()`, for the best weights so far, must not overwrite the model."""
+        if not isinstance(tensor, nn.Parameter) and has_data(tensor) and address(tensor) in self._in_modules:
+            return torch.empty_like(tensor)
+        return tensor
+
+    def _stateful(self, node: Any, saved: Saved) -> None:
+        """Its tensors may have grown. Only the object knows whether that is right, so then it is asked first."""
+        outer, first, resized = self._resized, len(self._reads), list[str]()
+        self._resized = resized
+        loaded = self._build(saved, node.state_dict())
+        self._resized = outer
+
+        def trial() -> None:
+            try:
+                node.load_state_dict(loaded)
+            except (RuntimeError, ValueError, AssertionError) as error:
+                raise StateError(
+                    f"cannot load {self._reader.name}: {resized[0]}, and {saved.path} says: {error}"
+                ) from None
+
+        if resized:
+            self._trials.append((self._reads[first:], trial))
+            del self._reads[first:]
         else:
-            return False
-        return True
+            self._afterwards.append(partial(node.load_state_dict, loaded))
 
     def _container(self, node: Any, saved: Saved) -> Any:
         children = dict(node) if isinstance(node, Mapping) else dict(enumerate(node))
@@ -90,14 +129,15 @@ class Restore:
         """The keys to fill. Raises unless the state and the checkpoint have the same."""
         wanted = [key for key in keys if not self._skipped(saved, key)]
         missing = [key for key in wanted if not saved.has(key)]
-        extra = [key for key in saved.due_names() if key not in keys and not self._skipped(saved, key)]
+        extra = [key for key in self._due(saved) if key not in keys and not self._skipped(saved, key)]
         if missing or extra:
             sides = {"the state, but not in the checkpoint": missing, "the checkpoint, but not in the state": extra}
-            told = [
-                f"in {side}: {_listed([saved.path_of(k) for k in found])}" for side, found in sides.items() if found
-            ]
+            told = [f"in {side}: {listed([saved.path_of(k) for k in found])}" for side, found in sides.items() if found]
             raise self._mismatch(f"{'; '.join(told)}. To leave keys out, use load(state, skip=[...])")
         return wanted
+
+    def _due(self, saved: Saved) -> list[Any]:
+        return saved.due_names() if self._strict else []
 
     def _skipped(self, saved: Saved, key: Any) -> bool:
         return bool(self._skip) and saved.path_of(key) in self._skip
@@ -107,25 +147,34 @@ class Restore:
             raise self._mismatch(f"{saved.path} is a tensor in the state, but not in the checkpoint")
         item = self._reader.describe(saved.path)
         if item.shape != tuple(tensor.shape):
-            shapes = f"{list(item.shape)} in the checkpoint, but {list(tensor.shape)} in the state"
-            raise self._mismatch(f"{saved.path} has shape {shapes}")
-        if item.dtype != (dtype := values.dtype_name(tensor.dtype)):
+            raise self._mismatch(self._other_shape(tensor, saved))
+        cast = self._casts and tensor.is_floating_point() and values.dtype_of(item.dtype).is_floating_point
+        if item.dtype != (dtype := values.dtype_name(tensor.dtype)) and not cast:
             raise self._mismatch(f"{saved.path} is {item.dtype} in the checkpoint, but {dtype} in the state")
         if (box := shards.box_of(tensor, saved.path)) and (target := shards.local(tensor).detach()).numel():
             self._reads += self._reader.reads(saved.path, box, target)
+
+    def _other_shape(self, tensor: torch.Tensor, saved: Saved) -> str:
+        """How a tensor's shape differs from the saved one, if it does."""
+        if saved.tag != "tensor" or (shape := self._reader.describe(saved.path).shape) == tuple(tensor.shape):
+            return ""
+        return f"{saved.path} has shape {list(shape)} in the checkpoint, but {list(tensor.shape)} in the state"
 
     def _build(self, saved: Saved, like: Any) -> Any:
         """The saved value, in its own structure. Where `like` has a tensor in the same place, that is used."""
         tag = saved.tag
         if tag == "tensor" and isinstance(like, torch.Tensor) and like.numel():
-            self._tensor(like, saved)
-            return like
+            sharded = isinstance(like, shards.dtensor_class())
+            if self._resized is None or sharded or not (differs := self._other_shape(like, saved)):
+                self._tensor(like := self._unaliased(like), saved)
+                return like
+            self._resized.append(differs)
         if tag in ("tensor", "ndarray"):
             item = self._reader.describe(saved.path)
             device = like.device if isinstance(like, torch.Tensor) and tag == "tensor" else "cpu"
             tensor = torch.empty(item.shape, dtype=values.dtype_of(item.dtype), device=device)
             if tensor.numel():
-                self._reads += self._reader.reads(saved.path, shards.Box((0,) * tensor.ndim, item.shape), tensor)
+                self._reads += self._reader.reads(saved.path, shards.Box.whole(item.shape), tensor)
             return tensor if tag == "tensor" else tensor.numpy()
         if stateful(like):
             return self._fill(like, saved)
@@ -133,13 +182,13 @@ class Restore:
             decode = partial(values.decode, path=saved.path, allow_pickle=self._allow_pickle)
             return index.value(saved.leaf(), decode)
         known = like if isinstance(like, Mapping) else dict(enumerate(like)) if isinstance(like, list | tuple) else {}
-        built = {}
+        built, factory = {}, like.default_factory if isinstance(like, defaultdict) else None
         for key in saved.names():
             if not self._skipped(saved, key):
-                built[key] = self._build(saved.child(key), known.get(key))
+                built[key] = self._build(saved.child(key), known.get(key) if key in known or not factory else factory())
             elif key in known:
                 built[key] = known[key]
-        return index.container(saved.node, built)
+        return defaultdict(factory, built) if factory and tag == "dict" else index.container(saved.node, built)
 
     def _module(self, module: nn.Module, saved: Saved) -> None:
         view = self._parameters.view(module)
@@ -148,8 +197,14 @@ class Restore:
         if hasattr(view.state, "_metadata"):
             state._metadata = view.state._metadata
         for name in self._match(keys, saved):
-            if isinstance(current := state[keys[name]], torch.Tensor) and not name.endswith("_extra_state"):
-                self._tensor(current, saved.child(name))
+            current, child = state[keys[name]], saved.child(name)
+            plain = (
+                isinstance(current, torch.Tensor)
+                and not name.endswith("_extra_state")
+                and not nn.parameter.is_lazy(current)
+            )
+            if plain and not (self._other_shape(current, child) and resizes_itself(module, keys[name])):
+                self._tensor(current, child)
             else:
                 state[keys[name]] = self._build(saved.child(name), None)
         # The tensors are in place by then. This runs the module's hooks, and sets its extra state.
@@ -160,31 +215,42 @@ class Restore:
         named = self._parameters.of(optimizer)
         entries = saved.child("state")
         known = {name for _, name, _ in named}
-        if extra := [entries.path_of(name) for name in entries.due_names() if name not in known]:
+        if extra := [entries.path_of(name) for name in self._due(entries) if name not in known]:
             if extra := [path for path in extra if path not in self._skip]:
-                raise self._mismatch(f"in the checkpoint, but not among the optimizer's parameters: {_listed(extra)}")
+                raise self._mismatch(f"in the checkpoint, but not among the optimizer's parameters: {listed(extra)}")
         # A parameter that this rank had before, but without state, has none now: it never had a gradient.
         own = set(entries.due_names())
-        listed = {name for group in saved.own("param_groups") or () for name in group["params"]}
+        groups = () if saved.path in self._reader.partitioned else saved.own("param_groups") or ()
+        had = {name for group in groups for name in group.get("params", ())}
+        inner = local_optimizer(optimizer)
+        mine = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
         state = {}
         for position, (parameter, name, _) in enumerate(named):
+            if id(parameter) not in mine:
+                continue
             if self._skipped(saved, "state") or self._skipped(entries, name):
-                if parameter in optimizer.state:
-                    state[position] = optimizer.state[parameter]
-            elif name in own or (name not in listed and entries.has(name)):
-                entry = entries.child(name)
-                like = {key: self._like(parameter, entry.child(key)) for key in entry.names()}
+                if parameter in inner.state:
+                    state[position] = inner.state[parameter]
+            elif name in own or (name not in had and entries.has(name)):
+                entry, live = entries.child(name), inner.state.get(parameter, {})
+                like = {key: self._like(parameter, live.get(key), entry.child(key)) for key in entry.names()}
                 state[position] = self._build(entry, like)
         rest = {
             key: self._build(saved.child(key), None) for key in saved.names() if key not in ("state", "param_groups")
         }
         loaded = {**rest, "state": state, "param_groups": self._groups(optimizer, saved)}
-        self._afterwards.append(partial(_load_optimizer, optimizer, [parameter for parameter, _, _ in named], loaded))
+        self._afterwards.append(partial(load_optimizer, optimizer, [parameter for parameter, _, _ in named], loaded))
 
-    def _like(self, parameter: torch.Tensor, saved: Saved) -> torch.Tensor | None:
-        if saved.tag != "tensor" or (item := self._reader.describe(saved.path)).shape != tuple(parameter.shape):
+    def _like(self, parameter: Any, live: Any, saved: Saved) -> torch.Tensor | None:
+        if saved.tag != "tensor" or not (item := self._reader.describe(saved.path)).shape:
             return None
-        return torch.empty_like(parameter, dtype=values.dtype_of(item.dtype)) if parameter.ndim else None
+        dtype = values.dtype_of(item.dtype)
+        for model in (parameter, live):
+            if has_data(model) and tuple(model.shape) == item.shape:
+                return torch.empty_like(model, dtype=dtype)
+        if isinstance(parameter, shards.dtensor_class()) and item.role == "part":  # as Adafactor's row statistics
+            return parameter.new_empty(item.shape, dtype=dtype)  # type: ignore[no-any-return]
+        return None
 
     def _groups(self, optimizer: torch.optim.Optimizer, saved: Saved) -> list[dict[str, Any]]:
         stored = saved.child("param_groups")
@@ -202,26 +268,8 @@ class Restore:
         return groups
 
     def _mismatch(self, what: str) -> StateError:
-        return StateError(f"cannot load step {self._reader.source.id.step}: {what}. Nothing was changed")
+        return StateError(f"cannot load {self._reader.name}: {what}. Nothing was changed")
 
 
-def _load_optimizer(optimizer: torch.optim.Optimizer, parameters: Sequence[Any], loaded: dict[str, Any]) -> None:
-    optimizer.load_state_dict(loaded)
-    # That casts state to its parameter's type, which would round fp32 moments of bf16 weights.
-    for position, entry in loaded["state"].items():
-        live = optimizer.state.get(parameters[position], {})
-        for key, value in entry.items():
-            if key != "step" and isinstance(value, torch.Tensor) and isinstance(live.get(key), torch.Tensor):
-                if live[key].dtype != value.dtype:
-                    live[key] = value.to(live[key].device)
-
-
-def _has_objects(node: Any) -> bool:
-    if isinstance(node, Mapping | list | tuple):
-        children = node.values() if isinstance(node, Mapping) else node
-        return any(isinstance(c, torch.Tensor | Replicated) or stateful(c) or _has_objects(c) for c in children)
-    return False
-
-
-def _listed(paths: Sequence[str]) -> str:
+def listed(paths: Sequence[str]) -> str:
     return ", ".join(paths[:_NAMED]) + (f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else "")

@@ -58,6 +58,18 @@ class Saved:
 
         return Saved(self.path_of(key), self._own_children.get(key, _ABSENT), others)
 
+    def find(self, key: str) -> "Saved | None":
+        """By a dotted key, whose parts may have dots themselves."""
+        saved, rest = self, key
+        while rest:
+            names = [*saved.names(), rest.partition(".")[0], rest]
+            fitting = [name for name in names if f"{rest}.".startswith(f"{name}.") and saved.has(name)]
+            if not fitting:
+                return None
+            name = max(fitting, key=lambda name: len(str(name)))
+            saved, rest = saved.child(name), rest[len(str(name)) + 1 :]
+        return saved
+
     def path_of(self, key: Any) -> str:
         return f"{self.path}.{key}" if self.path else str(key)
 

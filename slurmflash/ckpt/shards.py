@@ -15,6 +15,10 @@ class Box:
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
+    @classmethod
+    def whole(cls, shape: tuple[int, ...]) -> "Box":
+        return cls((0,) * len(shape), shape)
+
     def overlap(self, other: "Box") -> "Box | None":
         starts = tuple(map(max, self.offsets, other.offsets))
         ends = [min(a + n, b + m) for a, n, b, m in zip(*vars(self).values(), *vars(other).values(), strict=True)]
@@ -43,7 +47,7 @@ def box_of(tensor: Any, key: str) -> Box | None:
     if not isinstance(tensor, dtensor_class()):
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
             raise StateError(f"{key} is a sparse, nested, quantized or meta tensor; only dense data is supported")
-        return Box((0,) * tensor.ndim, tuple(tensor.shape))
+        return Box.whole(tuple(tensor.shape))
     if any(placement.is_partial() for placement in tensor.placements):
         raise StateError(f"{key} is a Partial DTensor; redistribute it first")
     if tensor.device_mesh.get_coordinate() is None:

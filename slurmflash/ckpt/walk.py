@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from slurmflash.ckpt import values
-from slurmflash.ckpt.objects import Parameters, Ranks, Replicated, stateful
+from slurmflash.ckpt.objects import Parameters, Ranks, Replicated, local_optimizer, stateful
 from slurmflash.errors import StateError
 from slurmflash.snapshot.index import TAG
 
@@ -26,6 +26,7 @@ class Walk:
         self.keys: list[str] = []
         self.tensors: list[torch.Tensor] = []
         self.replicas: list[Ranks | None] = []
+        self.partitioned: list[str] = []  # optimizers of whose state each rank has some parameters'
         self._world_size = world_size
         self._allow_pickle = allow_pickle
         self._parameters = Parameters(state)
@@ -97,6 +98,8 @@ class Walk:
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: str, declared: Ranks | None) -> Any:
         """In the form of `torch.distributed.checkpoint.state_dict.get_optimizer_state_dict`."""
+        if (inner := local_optimizer(optimizer)) is not optimizer:
+            return self._partitioned(optimizer, inner, path)
         saved = optimizer.state_dict()
         if not {"state", "param_groups"} <= saved.keys():
             return self._node(saved, path, declared)
@@ -109,3 +112,11 @@ class Walk:
         groups = [{**group, "params": [named[n][1] for n in group["params"]]} for group in saved["param_groups"]]
         rest = {key: value for key, value in saved.items() if key != "state"} | {"param_groups": groups}
         return {"state": state, **self._mapping(rest, path + ".", declared)}
+
+    def _partitioned(self, optimizer: torch.optim.Optimizer, inner: torch.optim.Optimizer, path: str) -> Any:
+        """The same form, without the gathering on one rank that its own `state_dict` needs."""
+        self.partitioned.append(path)
+        names = {parameter: name for parameter, name, _ in self._parameters.of(optimizer)}
+        state = {name: inner.state[parameter] for parameter, name in names.items() if parameter in inner.state}
+        groups = [{**group, "params": [names[p] for p in group["params"]]} for group in optimizer.param_groups]
+        return self._mapping({"state": state, "param_groups": groups}, path + ".", None)

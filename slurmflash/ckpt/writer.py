@@ -4,10 +4,13 @@ import contextlib
 import json
 import threading
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
+from slurmflash import progress
 from slurmflash.ckpt import link, memory, shards
 from slurmflash.ckpt.layout import Arrangement, Layout, signature
 from slurmflash.ckpt.memory import Mapped, Mappings
@@ -26,6 +29,15 @@ _INDEX_BYTES_PER_TENSOR = 100
 _SLOW_COPY = 0.5e9  # bytes per second
 
 
+@dataclass(frozen=True)
+class Wanted:
+    """What a save asks of storage."""
+
+    persist: bool = False  # by the script, which then waits for the persists before
+    timed: bool = False  # by the clock, which has made sure that storage is idle
+    pin: str = ""
+
+
 class Writer:
     def __init__(self, connection: link.Link, settings: Ckpt, rank: int, about: About, mappings: Mappings):
         self._link = connection
@@ -39,7 +51,7 @@ class Writer:
         self._first_slot.set()
 
     def save(
-        self, opened: Opened, serial: int, step: int, walk: Walk, generators: dict[str, Any] | None, persist: bool
+        self, opened: Opened, serial: int, step: int, walk: Walk, generators: dict[str, Any] | None, wanted: Wanted
     ) -> bool:
         """True if the worker is to park."""
         call, layout = self._link.client.call, self._layout_for(walk)
@@ -50,12 +62,15 @@ class Writer:
             sharers = call("share", dict[str, Ranks], QUICK_S, serial=serial, groups=[*sharers], patience=patience)
         arranged = layout.arrange(sharers)
         content = {"format": index.FORMAT, "files": layout.groups, "generators": generators, "state": walk.tree}
+        if walk.partitioned:
+            content["partitioned"] = walk.partitioned
         text = json.dumps(content, separators=(",", ":"), check_circular=False).encode()
         size = arranged.size + len(text)
 
-        self._first_slot.wait(self._settings.timeout)
         limit = self._settings.max_wait + self._settings.timeout
-        lease: Lease = call("lease", Lease, limit, serial=serial, step=step, size=size, persist=persist)
+        with progress.phase("checkpoint"):
+            self._first_slot.wait(self._settings.timeout)
+            lease: Lease = call("lease", Lease, limit, serial=serial, step=step, size=size, persist=wanted.persist)
         self._mappings.keep(lease.owned)
         slot = self._mappings[lease.path]
         sources = [walk.tensors[leaf] for leaf in arranged.leaves]
@@ -75,14 +90,14 @@ class Writer:
         seal = Seal(
             history=opened.status.history,
             id=SnapshotId(opened.status.attempt, serial, step),
-            about=self._about,
+            about=replace(self._about, pin=wanted.pin),
             groups={**layout.groups, "index": len(self._about.ranks)},
             files=(*arranged.files, own_index),
             offsets=(*arranged.offsets, arranged.size),
             rank=self._rank,
-            persist=lease.persist,
+            persist=lease.persist or wanted.timed,
         )
-        park = call("seal", bool, QUICK_S, seal=seal, layout=arranged.token)
+        park = call("seal", bool, QUICK_S, path=lease.path, seal=seal, layout=arranged.token)
         self._prepare(size, devices)
         return bool(park)
 

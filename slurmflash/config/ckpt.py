@@ -18,6 +18,23 @@ class Ckpt:
     )
     dir: str = setting("", "A folder or `s3://...`. Default: `<run.dir>/checkpoints`, or in the bucket.")
     keep: int = setting(3, "Commits to keep.", least=1)
+    keep_every: int = setting(0, "Also keep the commits whose step is a multiple of this; 0 for none.", least=0)
+    archive: str = setting("", "A second folder or `s3://...`, to which commits are copied. Nothing there is deleted.")
+    archive_every: int = setting(
+        1, "Archive the commits whose step is a multiple of this, and pinned ones; 0 for only those.", least=0
+    )
+    every: float = setting(
+        0.0, "The time between saves to memory; calls of `save` in between do nothing. 0: all.", duration=True, least=0
+    )
+    persist_every: float = setting(
+        0.0, "The time between persists, beside those that the script asks for; 0 for none.", duration=True, least=0
+    )
+    resume_from: str = setting(
+        "",
+        "A step or a pin to go back to, abandoning all after it. Each value acts once in a folder; "
+        "to repeat one, add a label, as in `120:again`.",
+    )
+    max_rollbacks: int = setting(5, "How often `ckpt.rollback()` may be used in one checkpoint folder.", least=0)
     shm_dir: str = setting("/dev/shm", "The node's shared memory.")
     spill_dir: str = setting(
         "",

@@ -7,7 +7,8 @@ history changes, and whatever an earlier run left in memory is not taken for its
 import re
 import secrets
 
-from slurmflash.errors import DamagedError, StoreError
+from slurmflash.errors import DamagedError, StoreDenied, StoreError
+from slurmflash.snapshot import catalog
 from slurmflash.store import Store
 from slurmflash.store.records import Record, decode, encode
 
@@ -24,6 +25,22 @@ class Attempt(Record, frozen=True, kw_only=True):
 
 def newest(store: Store) -> Attempt | None:
     return _newest(store, _numbers(store))
+
+
+def begin(store: Store, at_least: int | None) -> tuple[Attempt, str]:
+    """A session's attempt, and why it may not write, if so. Without `at_least`, it is only a last flush."""
+    if at_least is None:
+        last = newest(store)
+        return Attempt(number=-1, history=last.history if last else ""), ""
+    try:
+        store.ensure()
+        if newest(store) is None:  # commits may have been copied here without the rest
+            listing = catalog.scan(store)
+            used = [*(record.attempt for record in listing.records), *(void.attempt for void in listing.voids)]
+            at_least = max(at_least, max(used, default=-1) + 1)
+        return open_attempt(store, at_least), ""
+    except StoreDenied as error:  # loading needs no more than to read
+        return Attempt(number=-1, history=secrets.token_hex(8)), str(error)
 
 
 def open_attempt(store: Store, at_least: int) -> Attempt:

@@ -2,29 +2,23 @@
 
 import time
 from collections.abc import Callable, Sequence
-
-import xxhash
+from functools import partial
 
 from slurmflash.errors import CheckpointError, DamagedError
 from slurmflash.snapshot import catalog, dcp
-from slurmflash.snapshot.catalog import Commit, Marker
+from slurmflash.snapshot.catalog import Commit, Marker, checksum
 from slurmflash.snapshot.model import File
 from slurmflash.store import Store
-from slurmflash.store.records import decode, encode
 
 # For each layout: derives, from a persist's folder, the files that other loaders need.
 PUBLISHERS: dict[str, Callable[[Store, str, Sequence[File]], dict[str, bytes]]] = {"dcp": dcp.derive}
-
-
-def checksum(data: bytes | memoryview) -> str:
-    return "xxh3:" + xxhash.xxh3_64_hexdigest(data)
 
 
 def commit(store: Store, folder: str) -> Commit:
     """Raises DamagedError if anything is missing."""
     sizes = store.list(folder, sizes=True)
     keys = [f"{folder}/{name}" for name in sizes if name.startswith("done-")]
-    markers = [decode(Marker, data, store.url(key)) for key, data in dcp.read_each(store.get, keys).items()]
+    markers = list(dcp.read_each(partial(catalog.read_record, Marker, store), keys).values())
     if not markers or len(markers) != markers[0].writers:
         raise DamagedError(f"done markers are missing in {store.url(folder)}")
     first = markers[0]
@@ -34,9 +28,13 @@ def commit(store: Store, folder: str) -> Commit:
             raise DamagedError(f"{store.url(folder)}/{file.name} is missing or cut short")
 
     step, _, name = folder.partition("/")
-    if foreign := [entry for entry in store.list(step) if entry.endswith(".distcp")]:
-        raise CheckpointError(f"{store.url(step)} holds a checkpoint that slurmflash did not write ({foreign[0]})")
-    derived = PUBLISHERS[first.about.layout](store, folder, files)
+    if step != catalog.step_folder(first.id.step) or any(marker.id != first.id for marker in markers):
+        raise DamagedError(f"{store.url(folder)} has the done marker of another snapshot")
+    refuse_foreign(store, first.id.step)
+    try:
+        derived = PUBLISHERS[first.about.layout](store, folder, files)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise DamagedError(f"{store.url(folder)} holds a damaged index ({error!r})") from None
     for key, data in derived.items():
         store.put(f"{folder}/{key}", data)
     record = Commit(
@@ -49,9 +47,27 @@ def commit(store: Store, folder: str) -> Commit:
             File(name=key, size=len(data), group="", rank=0, checksum=checksum(data)) for key, data in derived.items()
         ),
     )
-    # Published first, so that no commit is ever without it. What it points to is whole already.
-    store.put(f"{step}/.metadata", derived[dcp.METADATA])
-    created = store.create(catalog.commit_key(record.id), encode(record))
+    return publish(store, record, derived[dcp.METADATA])
+
+
+def refuse_foreign(store: Store, step: int) -> None:
+    folder = catalog.step_folder(step)
+    if foreign := [entry for entry in store.list(folder) if entry.endswith(".distcp")]:
+        raise CheckpointError(f"{store.url(folder)} holds a checkpoint that slurmflash did not write ({foreign[0]})")
+
+
+def publish(store: Store, record: Commit, metadata: bytes | None) -> Commit:
+    """Makes whole files a commit. Returns the record that counts for the step."""
+    step = catalog.step_folder(record.id.step)
+    # These come first, so that no commit is ever without them. What they point to is whole already.
+    if metadata:
+        store.put(f"{step}/.metadata", metadata)
+    if record.about.pin:
+        store.put(catalog.pin_key(record.about.pin, record.id), b"")
+    created = store.create(catalog.commit_key(record.id), catalog.summed(record))
+    if created and not store.list(record.path).keys() >= {file.name for file in record.files}:
+        store.delete(catalog.commit_key(record.id))  # writing it has made the folder again
+        raise DamagedError(f"{store.url(record.path)} vanished during its commit")
     best = max(catalog.scan(store, [record.id.step]).records, default=None)
     if best is None:
         raise DamagedError(f"{store.url(step)} vanished during its commit")

@@ -8,7 +8,7 @@ Rules:
 - After the opening, only persisting touches storage. Saves to memory go on while storage is away.
 """
 
-import secrets
+import contextlib
 import threading
 import time
 from collections.abc import Sequence
@@ -17,15 +17,18 @@ from typing import Any
 from msgspec.structs import replace
 
 from slurmflash.config.ckpt import Ckpt
-from slurmflash.errors import SlurmflashError, StoreDenied
+from slurmflash.errors import CheckpointError, SlurmflashError
 from slurmflash.events import Emit
-from slurmflash.snapshot import attempts, catalog, plan
-from slurmflash.snapshot.ledger import Ledger, Report, Round
+from slurmflash.snapshot import attempts, plan, retention
+from slurmflash.snapshot.cadence import Cadence, Turn
+from slurmflash.snapshot.ledger import Ledger, Report, Round, never_whole
+from slurmflash.snapshot.lending import Lender
 from slurmflash.snapshot.mirror import Mirror
-from slurmflash.snapshot.model import Node, Seal, SessionKey, SnapshotId, Source, Status
+from slurmflash.snapshot.model import Node, Rewind, Seal, SessionKey, SnapshotId, Source, Status
 from slurmflash.snapshot.peers import QUICK_S, Peers
-from slurmflash.snapshot.persister import Persister
-from slurmflash.snapshot.recovery import Recovery, find_commits
+from slurmflash.snapshot.persister import Persister, holdings
+from slurmflash.snapshot.recovery import Recovery
+from slurmflash.snapshot.start import Start
 from slurmflash.store import Store
 
 _TICK_S = 1
@@ -37,6 +40,7 @@ class Hub:
         self,
         key: SessionKey,
         savers: tuple[int, ...],
+        rewind: Rewind | None,
         peers: Peers,
         store: Store,
         persister: Persister,
@@ -44,6 +48,7 @@ class Hub:
     ) -> None:
         self.key = key
         self.savers = savers
+        self.rewind = rewind
         self._peers = peers
         self._store = store
         self._persister = persister
@@ -51,7 +56,8 @@ class Hub:
         self._emit = emit
         self._world = peers.world
         self._ledger = Ledger(savers)
-        self._lock = threading.Condition()  # guards the ledger and the rounds
+        self._cadence = Cadence(self._settings.every, self._settings.persist_every)
+        self._lock = threading.Condition()  # guards the ledger, the cadence and the rounds
         self._talking = threading.RLock()  # guards the rest, and keeps statuses in order
         self._restoring = threading.Lock()
         self._rounds: list[Round] = []
@@ -60,9 +66,11 @@ class Hub:
         self._status: Status | None = None
         self._sent: Status | None = None
         self._nodes: list[Node] = list(self._world.nodes)
-        self._memory: plan.Held | None = None
-        self._commits: list[SnapshotId] = []
-        self._source: list[Source | None] = []
+        self._start = Start(store, self._settings, rewind, emit)
+        self._source: list[Source | CheckpointError | None] = []
+        self.lender = Lender(peers, store, self._settings, emit, self._tell)
+        self._unpersisted: SnapshotId | None = None  # what the workers resume from
+        self._measured = False
         self._bases: list[SnapshotId] = []  # what this session may resume from
         self._whole: SnapshotId | None = None
         self._mirrored: list[SnapshotId] = []  # the last one finished, and the one in progress
@@ -77,12 +85,39 @@ class Hub:
             return self._status
 
     def source(self) -> Source | None:
-        history = self.open().history
+        status = self.open()
         with self._restoring:
             if not self._source:
-                recovery = Recovery(self._peers, self._store, self._settings, history, self._emit)
-                self._source.append(recovery.restore(self._memory, self._commits, self._hold_base))
-            return self._source[0]
+                recovery = Recovery(self._peers, self._store, self._settings, status.history, self._emit)
+                rewinding = self._start.rewinding
+                try:
+                    self._source.append(self._start.restore(recovery, status.attempt, self._hold_base))
+                except CheckpointError as error:  # the other ranks need not find it out again
+                    self._source.append(error)
+                if rewinding and not self._start.rewinding:
+                    with self._talking:
+                        self._begin(status.history)
+                        self._tell()
+        if isinstance(source := self._source[0], CheckpointError):
+            raise CheckpointError(str(source))
+        return source
+
+    def lend(self, rewind: Rewind | None) -> Source | None:
+        """For a guest: the newest snapshot by now, or the one it asks for. It stays until it is given back."""
+        status = self.open()
+        if not rewind and not self.lender.has_saves(status):
+            if source := self.source():  # the one that the savers begin with
+                self.lender.hold(source.id)
+            if not self.lender.has_saves(status):
+                return source
+            if source:
+                self.lender.give_back(source.id)
+        return self.lender.lend(status, rewind)
+
+    def turn(self, call: int, *, urgent: bool) -> Turn:
+        busy = bool(self._persister.pending)
+        with self._lock:
+            return self._cadence.turn(call, time.monotonic(), storage_busy=busy, urgent=urgent)
 
     def report(self, reports: Sequence[Report]) -> None:
         with self._lock:
@@ -93,8 +128,13 @@ class Hub:
         """Persists the newest whole snapshot, and waits. Returns what went wrong."""
         with self._talking:
             status = self.open()
-            if self._whole and all(self._whole > commit for commit in self._commits):
+            if self._whole and self._start.uncommitted(self._whole):
                 self._persister.add(status.history, self._whole)
+            if not self.savers and (held := self._start.dropped):
+                if missing := sorted(
+                    set(held.about.ranks) - {f.rank for f in held.files.values() if f.group == "index"}
+                ):
+                    self._persister.fail(held.id, never_whole(held.id.step, missing))
         return self._persister.drain()
 
     def stop(self) -> None:
@@ -111,17 +151,11 @@ class Hub:
             self._nodes, "survey", list[Seal], QUICK_S, settings=self._settings, key=self.key, savers=self.savers
         )
         self._tolerate(errors)
-        attempt = self._number()
-        wholes = [held for held in plan.gather(seals, attempt.history) if held.whole]
-        self._memory = wholes[-1] if wholes else None
-        self._whole = self._memory.id if self._memory else None
-        self._commits = find_commits(self._store, self._whole)
-        self._bases = [held.id for held in wholes[-1:]]
-        owed = [held.id for held in wholes if held.persist and all(held.id > c for c in self._commits)]
-        self._persister.drop(unless=lambda snapshot: snapshot in owed)
+        attempt, self._denied = attempts.begin(self._store, self._world.attempt if self.savers else None)
+        self._start.survey(plan.gather(seals, attempt.history))
         self._persister.changed = self._wake
-        for snapshot in owed:
-            self._persister.add(attempt.history, snapshot)
+        self._begin(attempt.history)
+        self._bases = [*filter(None, [self._whole])]
         self._status = Status(key=self.key, attempt=attempt.number, history=attempt.history, problem=self._denied)
         self._tell()
         if self.savers:
@@ -130,19 +164,16 @@ class Hub:
                 copier = Mirror(self.key, attempt.history, self._peers, self._settings, self._emit)
                 copier.start(self._next_to_mirror, self._hold_mirrored)
 
-    def _number(self) -> attempts.Attempt:
-        if not self.savers:  # a last flush, without workers
-            last = attempts.newest(self._store)
-            return attempts.Attempt(number=-1, history=last.history if last else "")
-        try:
-            self._store.ensure()
-            least = self._world.attempt
-            if attempts.newest(self._store) is None:  # commits may have been copied here without the rest
-                least = max([least, *(c.attempt + 1 for c in catalog.scan(self._store).records)])
-            return attempts.open_attempt(self._store, least)
-        except StoreDenied as error:  # loading needs no more than to read
-            self._denied = str(error)
-            return attempts.Attempt(number=-1, history=secrets.token_hex(8))
+    def _begin(self, history: str) -> None:
+        start = self._start
+        self._whole = start.memory.id if start.memory else None
+        # Before a rewind nothing is persisted: that commit would be void, and might retire the step asked for.
+        owed = [] if start.rewinding else start.owed
+        self._persister.drop(unless=lambda snapshot: snapshot in owed)
+        for snapshot in owed:
+            self._persister.add(history, snapshot)
+        if self._whole and start.uncommitted(self._whole) and not start.rewinding:
+            self._unpersisted = self._whole
 
     def _tolerate(self, errors: dict[Node, SlurmflashError]) -> None:
         """A node without workers only lends its memory, and may be gone."""
@@ -153,7 +184,7 @@ class Hub:
 
     def _hold_base(self, snapshot: SnapshotId) -> None:
         with self._talking:
-            self._bases = [*([self._memory.id] if self._memory else []), snapshot]
+            self._bases = [*([self._start.memory.id] if self._start.memory else []), snapshot]
             self._tell()
 
     def _tell(self, asked: Sequence[SnapshotId] = (), **changes: Any) -> set[SnapshotId]:
@@ -165,7 +196,7 @@ class Hub:
             waiting = [s.serial - 1 if s.attempt == status.attempt else -1 for s in pending]
             self._status = replace(
                 status,
-                holds=(*asked, *self._bases, *filter(None, [self._whole]), *pending),
+                holds=(*asked, *self._bases, *filter(None, [self._whole]), *pending, *self.lender.lent),
                 mirror_holds=tuple(self._mirrored),
                 settled=min([status.seen, *waiting]),
                 failure=self._persister.failure,
@@ -184,7 +215,6 @@ class Hub:
 
     def _run(self) -> None:
         began = reached = time.monotonic()
-        resumed = self._whole if self._whole and all(self._whole > c for c in self._commits) else None
         rounds: list[Round] = []
         while not self._stopped:
             with self._lock:
@@ -195,9 +225,9 @@ class Hub:
             try:
                 with self._talking:
                     assert self._status
-                    if resumed and (rounds or time.monotonic() - began > _HEAD_START_S):
-                        self._persister.add(self._status.history, resumed)
-                        resumed = None
+                    if self._unpersisted and (rounds or time.monotonic() - began > _HEAD_START_S):
+                        self._persister.add(self._status.history, self._unpersisted)
+                        self._unpersisted = None
                     changes = self._confirm(rounds) if rounds else {}
                     rounds = []
                     self._tell(problem=self._denied or problem, echo=echo, **changes)
@@ -227,12 +257,29 @@ class Hub:
                 self._persister.add(self._status.history, snapshot)
             elif done.persist:
                 self._persister.fail(snapshot, "a rank had given it up, or left out state that it shared")
+            if done.persist:
+                self._cadence.persist_unconfirmed = False
         if not held:
             return {"seen": ids[-1].serial}
         self._whole, self._bases = max(held), []
+        if not self._measured:
+            self._measured = True
+            if not self._source:
+                self._start.warn_if_behind(self._whole.step)
+            self.lender.hold(self._whole)
+            threading.Thread(target=self._check_fit, args=(self._status.history, self._whole), daemon=True).start()
         with self._lock:
             self._lock.notify_all()
         return {"seen": ids[-1].serial, "whole": self._whole.serial}
+
+    def _check_fit(self, history: str, snapshot: SnapshotId) -> None:
+        with contextlib.suppress(SlurmflashError):
+            try:
+                size = sum(f.size for f in holdings(self._peers, self._settings.dir, history, snapshot).files.values())
+            finally:
+                self.lender.give_back(snapshot)
+            if text := retention.shortage(self._store, self._settings, size, len(self._start.listing.commits)):
+                self._emit("warning", text)
 
     def _next_to_mirror(self, tried: SnapshotId | None) -> SnapshotId | None:
         """Waits for a whole snapshot other than that one, and holds it. None at the session's end."""

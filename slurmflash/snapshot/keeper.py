@@ -14,10 +14,11 @@ from slurmflash.events import Emit
 from slurmflash.net.client import short_path
 from slurmflash.snapshot.home import Home, digest
 from slurmflash.snapshot.hub import Hub
-from slurmflash.snapshot.model import Node, SessionKey, World
+from slurmflash.snapshot.model import Node, Rewind, SessionKey, World
 from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.persister import Persister
 from slurmflash.snapshot.shelf import SETTINGS, Shelf
+from slurmflash.snapshot.tenant import Tenant
 
 
 class Keeper:
@@ -31,6 +32,7 @@ class Keeper:
         self.asked = False  # the script calls `should_stop`
         self.noticed = False  # and has been told to
         self.highest_step: int | None = None
+        self.tenants: dict[str, Tenant] = {}
         self._home = home
         self._lock = threading.RLock()
         self._shelves: dict[str, Shelf] = {}
@@ -93,13 +95,23 @@ class Keeper:
                 raise Superseded("a newer start of the workers has replaced this one")
             return next((node for node in self.peers.world.nodes if node.name == self.name), None)
 
-    def open_hub(self, settings: Ckpt, key: SessionKey, savers: tuple[int, ...]) -> Hub:
+    def open_hub(
+        self,
+        settings: Ckpt,
+        key: SessionKey,
+        savers: tuple[int, ...],
+        rewind: Rewind | None = None,
+        *,
+        guest: bool = False,
+    ) -> Hub:
         """The hub of that session or, for a rank that only loads and may lag, of a later one."""
         self.node(key.generation)
         with self._lock:
             hub = self._hubs.get(settings.dir)
             if hub and hub.key == key and hub.savers != savers:
                 raise CheckpointError(f"the ranks disagree on Checkpointer(ranks=...): {hub.savers}, {savers}")
+            if hub and hub.key == key and not guest and _wish(hub.rewind) != _wish(rewind):
+                raise CheckpointError(f"the ranks disagree on what to load: {_wish(hub.rewind)}, and {_wish(rewind)}")
             if hub is None or hub.key < key:
                 if hub:
                     hub.stop()
@@ -108,7 +120,7 @@ class Keeper:
                     self._persisters[settings.dir] = Persister(self.peers, store, settings, self.emit)
                 persister = self._persisters[settings.dir]
                 persister.settings = settings
-                hub = self._hubs[settings.dir] = Hub(key, savers, self.peers, store, persister, self.emit)
+                hub = self._hubs[settings.dir] = Hub(key, savers, rewind, self.peers, store, persister, self.emit)
             return hub
 
     def hub(self, url: str, key: SessionKey) -> Hub:
@@ -142,3 +154,7 @@ class Keeper:
             except SlurmflashError as error:
                 failures.append(str(error))
         return "; ".join(filter(None, failures))
+
+
+def _wish(rewind: Rewind | None) -> str:
+    return f"{rewind.kind} {rewind.target}".strip() if rewind else "the newest step"

@@ -6,7 +6,11 @@ from msgspec import Struct
 
 from slurmflash.snapshot.model import name_ranks
 
-_REMEDY = "Every rank must call save, with {} if it has nothing, unless Checkpointer(ranks=[...]) names the savers"
+_REMEDY = "every rank must call save, with {} if it has nothing, unless Checkpointer(ranks=[...]) names the savers"
+
+
+def never_whole(step: int, missing: list[int]) -> str:
+    return f"{name_ranks(missing)} never saved step {step}; {_REMEDY}"
 
 
 class Report(Struct, frozen=True, array_like=True):
@@ -70,8 +74,8 @@ class Ledger:
         oldest = self._open[min(self._open)]
         missing = [rank for rank, serial in self._serials.items() if serial < oldest.serial]
         if left := [rank for rank in missing if rank in self._left]:
-            return f"{name_ranks(left)} ended without saving step {oldest.step}. {_REMEDY}", True
+            return f"{name_ranks(left)} ended without saving step {oldest.step}. If that was no crash: {_REMEDY}", True
         if now - max(oldest.since, self._progress) > timeout:
             waited = f"within {timeout:g} s (ckpt.saver_timeout) of {name_ranks(sorted(oldest.ranks))}"
-            return f"{name_ranks(missing)} did not save step {oldest.step} {waited}. {_REMEDY}", False
+            return f"{name_ranks(missing)} did not save step {oldest.step} {waited}; {_REMEDY}", False
         return "", False

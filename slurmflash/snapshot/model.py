@@ -8,6 +8,7 @@ from slurmflash.store.records import Record
 
 PAGE = 4096  # files start on page boundaries of their slot, which direct I/O needs
 Name = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=200)]  # cannot point outside its folder
+PIN = r"[A-Za-z][A-Za-z0-9_.-]{0,63}"
 Count = Annotated[int, Meta(ge=0)]
 
 
@@ -38,6 +39,7 @@ class About(Struct, frozen=True, kw_only=True):
     world_size: Annotated[int, Meta(ge=1)]
     savers: tuple[Count, ...] | None = None  # None: all ranks
     layout: str = "dcp"  # who derives the files that other loaders need; see `commits.PUBLISHERS`
+    pin: Annotated[str, Meta(pattern=rf"^({PIN})?\Z")] = ""
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -55,6 +57,7 @@ class Seal(Record, frozen=True, kw_only=True):
     offsets: tuple[int, ...]
     rank: int | None = None  # None for a copy from a peer or from storage
     persist: bool = False
+    stored: bool = False  # its job ended with this or a later snapshot committed
 
 
 class Node(Struct, frozen=True, kw_only=True):
@@ -88,6 +91,14 @@ class Status(Struct, frozen=True, kw_only=True):
     over: bool = False  # all savers have left, and all is persisted
 
 
+class Rewind(Struct, frozen=True):
+    """Asks for another snapshot than the newest. All kinds but "read" make the later ones void."""
+
+    kind: Literal["rollback", "resume", "read"]
+    target: str = ""  # a step or a pin
+    reached: int = 0  # the last step that the script gave to `save`
+
+
 class Source(Struct, frozen=True, kw_only=True):
     """A snapshot that is now whole in the memory of the job."""
 
@@ -98,6 +109,8 @@ class Source(Struct, frozen=True, kw_only=True):
     files: dict[str, File]
     holders: dict[str, tuple[int, ...]]  # for each file, a few indexes into `nodes`
     nodes: tuple[Node, ...]
+    abandoned: int | None = None  # if the last rollback went to this snapshot, the step that it left
+    rollbacks: int = 0  # in the folder so far
 
 
 class Place(Struct, frozen=True):

@@ -3,11 +3,11 @@
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.net.server import Bulk, Service, remote
 from slurmflash.snapshot import transfer
-from slurmflash.snapshot.catalog import Marker
-from slurmflash.snapshot.commits import checksum
+from slurmflash.snapshot.cadence import Turn
+from slurmflash.snapshot.catalog import Marker, checksum
 from slurmflash.snapshot.keeper import Keeper
 from slurmflash.snapshot.ledger import Report
-from slurmflash.snapshot.model import Node, Seal, SessionKey, SnapshotId, Source, Status
+from slurmflash.snapshot.model import Node, Rewind, Seal, SessionKey, SnapshotId, Source, Status
 
 
 class PeerService(Service):
@@ -17,12 +17,26 @@ class PeerService(Service):
     # From the shelves to the hub.
 
     @remote
-    def open(self, settings: Ckpt, key: SessionKey, savers: tuple[int, ...]) -> Status:
-        return self._keeper.open_hub(settings, key, savers).open()
+    def open(
+        self, settings: Ckpt, key: SessionKey, savers: tuple[int, ...], rewind: Rewind | None, guest: bool
+    ) -> Status:
+        return self._keeper.open_hub(settings, key, savers, rewind, guest=guest).open()
+
+    @remote
+    def turn(self, url: str, key: SessionKey, call: int) -> Turn:
+        return self._keeper.hub(url, key).turn(call, urgent=self._keeper.parking)
 
     @remote
     def source(self, url: str, key: SessionKey) -> Source | None:
         return self._keeper.hub(url, key).source()
+
+    @remote
+    def lend(self, url: str, key: SessionKey, rewind: Rewind | None) -> Source | None:
+        return self._keeper.hub(url, key).lend(rewind)
+
+    @remote
+    def give_back(self, url: str, key: SessionKey, snapshot: SnapshotId) -> None:
+        self._keeper.hub(url, key).lender.give_back(snapshot)
 
     @remote
     def report(self, url: str, key: SessionKey, reports: list[Report]) -> None:
@@ -49,7 +63,7 @@ class PeerService(Service):
         return self._keeper.shelf(url).obey(status, asked)
 
     @remote
-    def holdings(self, url: str, snapshot: SnapshotId) -> list[Seal]:
+    def holdings(self, url: str, snapshot: SnapshotId | None) -> list[Seal]:
         shelves = [shelf for shelf in self._keeper.shelves() if shelf.store.root == url]
         return [seal for shelf in shelves for seal in shelf.pool.seals(snapshot)]
 

@@ -20,6 +20,7 @@ class Held:
     files: dict[str, File]
     holders: dict[str, list[Node]]
     persist: bool
+    stored: bool = False
 
     @property
     def whole(self) -> bool:
@@ -46,7 +47,9 @@ def gather(seals: Mapping[Node, Iterable[Seal]], history: str) -> list[Held]:
         groups = {group: count for _, seal in parts for group, count in seal.groups.items()}
         files = {file.name: file for _, seal in parts for file in seal.files}
         persist = any(seal.persist for _, seal in parts)
-        snapshots.append(Held(snapshot, history, parts[0][1].about, groups, files, dict(holders), persist))
+        stored = any(seal.stored for _, seal in parts)
+        about = max((seal.about for _, seal in parts), key=lambda about: about.pin)
+        snapshots.append(Held(snapshot, history, about, groups, files, dict(holders), persist, stored))
     return snapshots
 
 

@@ -13,6 +13,8 @@ import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError
 from slurmflash.events import Emit
@@ -54,6 +56,12 @@ class Pool:
     def seals(self, only: SnapshotId | None = None) -> list[Seal]:
         with self.lock:
             return [slot.seal for slot in self._slots if slot.seal and only in (None, slot.seal.id)]
+
+    def mark_stored(self) -> None:
+        with self.lock:
+            for slot in self._slots:
+                if slot.seal:
+                    slot.set_seal(replace(slot.seal, stored=True))
 
     def paths(self, user: int) -> list[str]:
         with self.lock:

@@ -6,26 +6,28 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 from slurmflash.config.ckpt import Ckpt
-from slurmflash.errors import CheckpointError, DamagedError, StoreDenied
+from slurmflash.errors import CheckpointError, DamagedError, StoreError
 from slurmflash.events import Emit
-from slurmflash.snapshot import catalog, commits, plan
+from slurmflash.snapshot import catalog, commits, integrity, plan, readers
+from slurmflash.snapshot.catalog import Listing
 from slurmflash.snapshot.model import Node, Seal, SnapshotId, Source
 from slurmflash.snapshot.peers import Peers
 from slurmflash.store import Store
 
 _HOLDERS = 3
+_LOOKS = 5
 
 
-def find_commits(store: Store, newest_in_memory: SnapshotId | None) -> list[SnapshotId]:
-    """Oldest first. Also commits a persist whose files are all there, but whose committer died."""
+def take_stock(store: Store, in_memory: Sequence[SnapshotId]) -> Listing:
+    """Also commits a persist whose files are all there, but whose committer died."""
     listing = catalog.scan(store)
-    known = max([*listing.records, *filter(None, [newest_in_memory])], default=None)
+    known = max([*listing.records, *in_memory], default=None)
     for snapshot, folder in reversed(listing.persists):
-        if known is None or snapshot > known:
-            with contextlib.suppress(DamagedError, StoreDenied):
+        if (known is None or snapshot > known) and not listing.void(snapshot):
+            with contextlib.suppress(DamagedError, StoreError, CheckpointError):
                 commits.commit(store, folder)
-                return catalog.scan(store).commits
-    return listing.commits
+                return catalog.scan(store)
+    return listing
 
 
 class Recovery:
@@ -37,41 +39,41 @@ class Recovery:
         self._emit = emit
 
     def restore(
-        self, memory: plan.Held | None, committed: Sequence[SnapshotId], hold: Callable[[SnapshotId], None]
+        self,
+        memory: plan.Held | None,
+        committed: Sequence[SnapshotId],
+        hold: Callable[[SnapshotId], None],
+        *,
+        newest: bool,
     ) -> Source | None:
-        """None only if nothing was ever saved."""
-        damage = []
-        for snapshot in reversed(committed):
-            if memory and memory.id >= snapshot:
-                break
-            hold(snapshot)
+        """None only if nothing was ever saved. With `newest`, it follows a job that is writing the folder."""
+        damage, waiting, looks = [], list(committed), _LOOKS if newest else 0
+        while waiting and not (memory and memory.id >= waiting[-1]):
+            hold(snapshot := waiting.pop())
             try:
-                return self._source(self._download(snapshot), "storage")
+                with readers.reading(self._store, snapshot.step):
+                    return self._source(self._download(snapshot), "storage")
             except DamagedError as error:
+                now = catalog.scan(self._store).commits
+                if looks and now and snapshot not in now:  # it was retired, in favour of a later one
+                    waiting, looks = now, looks - 1
+                    continue
                 damage.append(f"step {snapshot.step}: {error}")
                 self._emit("damaged", f"passing over step {snapshot.step}: {error}", step=snapshot.step)
         if memory:
             hold(memory.id)
             return self._source(memory, "memory")
         if damage:
-            raise CheckpointError(
-                f"{self._store.root} has commits, but none can be loaded ({'; '.join(damage)}). "
-                "To start from scratch, move them away or use another folder"
-            )
+            which = "none" if newest else "none of those asked for"
+            remedy = ". To start from scratch, move them away or use another folder" if newest else ""
+            why = "; ".join(damage)
+            raise CheckpointError(f"{self._store.root} has commits, but {which} can be loaded ({why}){remedy}")
         return None
 
     def _download(self, snapshot: SnapshotId) -> plan.Held:
         commit = catalog.read_commit(self._store, snapshot)
-        folder = f"{catalog.step_folder(snapshot.step)}/{commit.folder}"
-        sizes = self._store.list(folder, sizes=True)
-        for file in commit.files:  # before any memory is set aside on the record's word
-            if sizes.get(file.name) != file.size:
-                found = f"has {sizes[file.name]} bytes, not {file.size}" if file.name in sizes else "is missing"
-                raise DamagedError(f"{self._store.url(folder)}/{file.name} {found}")
+        integrity.check_sizes(self._store, commit)  # before any memory is set aside on the record's word
         groups = dict(Counter(file.group for file in commit.files))
-        names = {file.name for file in commit.files}
-        if commit.about.world_size > 1 << 20 or any(f"rank-{r}.json" not in names for r in commit.about.ranks):
-            raise DamagedError(f"{self._store.url(catalog.commit_key(snapshot))} lacks a rank's index")
         seals = {
             node: Seal(
                 history=self._history, id=snapshot, about=commit.about, groups=groups, files=tuple(files), offsets=()
@@ -80,7 +82,7 @@ class Recovery:
         }
         calls = {node: {"wanted": seal} for node, seal in seals.items()}
         _, errors = self._peers.each(
-            calls, "download", None, self._settings.timeout, url=self._settings.dir, folder=folder
+            calls, "download", None, self._settings.timeout, url=self._settings.dir, folder=commit.path
         )
         # Storage that is only failing is no reason to go back in time.
         for error in sorted(errors.values(), key=lambda error: not isinstance(error, DamagedError)):

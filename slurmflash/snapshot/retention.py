@@ -1,40 +1,71 @@
 """Deletes old commits and the remains of failed persists. Files that others put there stay."""
 
 import re
+from collections.abc import Callable, Collection
 
+from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import DamagedError
-from slurmflash.snapshot import catalog
+from slurmflash.snapshot import catalog, readers
+from slurmflash.snapshot.catalog import Listing
+from slurmflash.snapshot.model import SnapshotId, human
 from slurmflash.store import Store
 
 _OURS = re.compile(r"(rank-\d+|shared-\w+-\d+|values)\.(distcp|json)|done-.+\.json|metadata")
 
 
-def retire(store: Store, keep: int) -> list[int]:
-    """Call it after a commit, which is then known to be good. Returns the steps that went.
+def chosen(listing: Listing, settings: Ckpt) -> set[SnapshotId]:
+    """The commits that the settings and the pins keep."""
+    every = settings.keep_every
+    periodic = [commit for commit in listing.commits if every and commit.step % every == 0]
+    return {*listing.commits[-settings.keep :], *periodic, *listing.pins.values()}
+
+
+def retire(
+    store: Store, settings: Ckpt, good: SnapshotId, needed: Callable[[Listing], Collection[SnapshotId]]
+) -> list[int]:
+    """`good` was just committed, and stays whatever else is there. Returns the steps that went.
 
     A record goes before its files, so a crash leaves no commit that lacks them. The next call finishes up.
     """
     listing = catalog.scan(store)
-    if not listing.commits:
+    if good not in listing.commits:
         return []
-    kept = listing.commits[-keep:]
+    kept = {good, *chosen(listing, settings), *needed(listing)}
+    # What is later than `good` may be the work of a newer job, or still being written.
+    kept |= {snapshot for snapshot in listing.records if snapshot > good}
+    # Higher steps that no rollback has voided are from a run that this one did not resume.
+    kept |= {snapshot for snapshot in listing.commits if snapshot.step > good.step}
+    for step in listing.empty:  # a crash came just before the last of its deleting
+        if step < good.step:
+            store.discard_folder(catalog.step_folder(step))
+    if len(listing.persists) == len(listing.records) == len(kept):
+        return []
+    read = readers.being_read(store)
+    kept |= {snapshot for snapshot in listing.records if snapshot.step in read}
     steps = {snapshot.step for snapshot in kept}
     for snapshot in listing.records:
         if snapshot not in kept:
             store.delete(catalog.commit_key(snapshot))
+    for name, snapshot in listing.pin_marks:
+        if snapshot.step not in steps and snapshot < good:
+            store.delete(catalog.pin_key(name, snapshot))
+    read = readers.being_read(store)
+    busy = steps | {snapshot.step for snapshot, _ in listing.persists if snapshot > good}
     for snapshot, folder in listing.persists:
-        if snapshot > kept[-1]:
-            continue  # it may still be being written
-        if snapshot in kept:
-            if sum(other == snapshot for other, _ in listing.persists) == 1:
-                continue
-            try:
-                if folder.endswith("/" + catalog.read_commit(store, snapshot).folder):
-                    continue
-            except DamagedError:
-                continue
-        discard(store, folder, whole_step=snapshot.step not in steps)
+        if snapshot <= good and snapshot.step not in read:
+            if snapshot not in kept or _left_over(store, listing, snapshot, folder):
+                discard(store, folder, whole_step=snapshot.step not in busy)
     return sorted({snapshot.step for snapshot in listing.records} - steps)
+
+
+def _left_over(store: Store, listing: Listing, snapshot: SnapshotId, folder: str) -> bool:
+    """Whether a commit's files are in another folder than this one, which is then from a failed try."""
+    if sum(other == snapshot for other, _ in listing.persists) == 1:
+        return False
+    try:
+        return folder != catalog.read_commit(store, snapshot).path
+    except DamagedError:
+        return False
 
 
 def discard(store: Store, folder: str, *, whole_step: bool) -> None:
@@ -47,3 +78,14 @@ def discard(store: Store, folder: str, *, whole_step: bool) -> None:
     store.discard_folder(folder)
     if whole_step:
         store.discard_folder(step)
+
+
+def shortage(store: Store, settings: Ckpt, size: int, present: int) -> str:
+    """A warning if commits of `size` will not fit, with `present` of them there already."""
+    free, count = store.free(), settings.keep + 1
+    if free is None or free >= size * (count - min(present, settings.keep)):
+        return ""
+    return (
+        f"the checkpoints will not fit in {store.root}: ckpt.keep={settings.keep} and the one being written take "
+        f"{count} x {human(size)} = {human(count * size)}, but {human(free)} are free"
+    )

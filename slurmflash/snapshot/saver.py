@@ -77,6 +77,9 @@ class Saver:
         server.close()
         statuses = [shelf.session.status for shelf in self.keeper.shelves() if shelf.session]
         safe = all(status and status.over and not status.failure for status in statuses)
+        for shelf in self.keeper.shelves() if safe and self.crashed else ():
+            if shelf.session:
+                shelf.pool.mark_stored()
         self._home.leave(keep_slots=self.crashed or not safe)
 
     def _done(self, idle: float) -> bool:

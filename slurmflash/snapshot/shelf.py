@@ -11,6 +11,7 @@ import msgspec
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, PeerError, SlurmflashError, Superseded
 from slurmflash.events import Emit
+from slurmflash.snapshot.cadence import Turn
 from slurmflash.snapshot.ledger import Report
 from slurmflash.snapshot.model import Seal, SessionKey, SnapshotId, Status
 from slurmflash.snapshot.peers import QUICK_S, Peers
@@ -32,6 +33,8 @@ class Session:
     persists: set[int] = field(default_factory=set)  # serials that ranks here asked to persist
     parked: int | None = None  # the lowest serial at which a rank here has parked
     reporting: bool = False
+    turn: Turn = field(default_factory=Turn)
+    asking: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Shelf:
@@ -88,6 +91,16 @@ class Shelf:
             self._lock.notify_all()
             self._lock.wait_for(lambda: sharing.informed(serial, groups), patience)
             return sharing.sharers(rank, serial, groups)
+
+    def turn(self, key: SessionKey, call: int) -> Turn:
+        """One rank asks the hub for all on this node."""
+        session = self.current(key)
+        self.check(key)
+        with session.asking:
+            if not session.turn.covers(call):
+                hub = self._peers.world.nodes[0]
+                session.turn = self._peers.call(hub, "turn", Turn, QUICK_S, url=self.store.root, key=key, call=call)
+            return session.turn
 
     def await_turn(self, key: SessionKey, serial: int) -> bool:
         """Waits for the persists before this one. False if storage stays behind."""

@@ -8,13 +8,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError
-from slurmflash.snapshot.catalog import Marker
-from slurmflash.snapshot.commits import checksum
+from slurmflash.snapshot.catalog import Marker, checksum, summed
 from slurmflash.snapshot.model import File, Node, Seal, aligned
 from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.pool import Pool
 from slurmflash.store import Store
-from slurmflash.store.records import encode
 
 T = TypeVar("T")
 _PARALLEL = 4
@@ -25,13 +23,13 @@ def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, n
 
     def write_file(file: File) -> File:
         with pool.reading(history, marker.id, file.name) as view:
-            summed = replace(file, checksum=checksum(view))
+            known = replace(file, checksum=checksum(view))
             store.put(f"{folder}/{file.name}", view)
-        return summed
+        return known
 
     store.ensure(parents=False)
     written = _each(write_file, marker.files)
-    store.put(f"{folder}/done-{node}.json", encode(replace(marker, files=tuple(written))))
+    store.put(f"{folder}/done-{node}.json", summed(replace(marker, files=tuple(written))))
 
 
 def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
@@ -45,6 +43,8 @@ def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
         if checksum(view) != file.checksum:
             raise DamagedError(f"{store.url(key)} does not match its checksum")
 
+    here = {file.name for seal in pool.seals(wanted.id) if seal.history == wanted.history for file in seal.files}
+    wanted = replace(wanted, files=tuple(file for file in wanted.files if file.name not in here))
     # A slot for each rank's files has about the size of its saves, and is reused for them.
     for rank in sorted({file.rank for file in wanted.files}):
         _copy(pool, replace(wanted, files=tuple(file for file in wanted.files if file.rank == rank)), fill)

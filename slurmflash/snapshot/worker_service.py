@@ -1,4 +1,4 @@
-"""What a keeper answers to the workers of its own node. One connection serves one Checkpointer."""
+"""What a keeper answers to the workers of its own node."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, PeerError, Superseded
 from slurmflash.net.server import Bulk, Service, remote
 from slurmflash.snapshot import transfer
+from slurmflash.snapshot.cadence import Turn
 from slurmflash.snapshot.keeper import Keeper
 from slurmflash.snapshot.ledger import Report
-from slurmflash.snapshot.model import Node, Place, Seal, SessionKey, Source, Status
+from slurmflash.snapshot.model import Node, Place, Rewind, Seal, SessionKey, Source, Status
 from slurmflash.snapshot.peers import QUICK_S
-from slurmflash.snapshot.shelf import Shelf
-from slurmflash.snapshot.slots import Slot
+from slurmflash.snapshot.tenant import Tenant
 
 
 class Opened(Struct, frozen=True):
@@ -32,27 +32,35 @@ class Lease(Struct, frozen=True):
 
 
 class WorkerService(Service):
-    _shelf: Shelf
-    _key: SessionKey
-
     def __init__(self, keeper: Keeper) -> None:
         self._keeper = keeper
-        self._rank = -1
-        self._saves = False
-        self._source: Source | None = None
-        self._writing: Slot | None = None
-        self._reading: list[Slot] = []
+        self._tenant = Tenant()
+        self._anchors = ""
 
     @remote
-    def open(self, settings: Ckpt, key: SessionKey, rank: int, savers: tuple[int, ...]) -> Opened:
-        node = self._keeper.node(key.generation)
-        self._shelf = self._keeper.shelf_for(settings)
+    def anchor(self, tenant: str) -> None:
+        """The Checkpointer of this name lives as long as this connection."""
+        self._anchors, self._keeper.tenants[tenant] = tenant, self._tenant
+
+    @remote
+    def join(self, tenant: str) -> None:
+        if tenant not in self._keeper.tenants:
+            raise PeerError("this Checkpointer has lost its keeper; the agent may have been restarted")
+        self._tenant = self._keeper.tenants[tenant]
+
+    @remote
+    def open(
+        self, settings: Ckpt, key: SessionKey, rank: int, savers: tuple[int, ...], rewind: Rewind | None, guest: bool
+    ) -> Opened:
+        """A guest only reads, in that session or any later one."""
+        node, tenant = self._keeper.node(key.generation), self._tenant
+        tenant.shelf = self._keeper.shelf_for(settings)
         hub = self._keeper.peers.world.nodes[0]
         status = self._keeper.peers.call(
-            hub, "open", Status, settings.timeout, settings=settings, key=key, savers=savers
+            hub, "open", Status, settings.timeout, settings=settings, key=key, savers=savers, rewind=rewind, guest=guest
         )
-        self._key, self._rank, self._saves = status.key, rank, rank in savers
-        if self._saves and status.key != key:
+        tenant.key, tenant.rank, tenant.saves, tenant.sealed = status.key, rank, not guest, 0
+        if tenant.saves and status.key != key:
             raise CheckpointError(
                 f"rank {rank} opens {settings.dir} for time {key.opening + 1}, but other ranks for time "
                 f"{status.key.opening + 1}; all savers must make the same Checkpointers and loads"
@@ -60,8 +68,16 @@ class WorkerService(Service):
         return Opened(status, node.ranks if node else (rank,))
 
     @remote
+    def turn(self, call: int) -> Turn:
+        return self._tenant.shelf.turn(self._tenant.key, call)
+
+    @remote
+    def tell(self, kind: str, text: str) -> None:
+        self._keeper.emit(kind, text, rank=self._tenant.rank)
+
+    @remote
     def share(self, serial: int, groups: list[str], patience: float) -> dict[str, tuple[int, ...]]:
-        return self._shelf.share(self._key, self._rank, serial, groups, patience)
+        return self._tenant.shelf.share(self._tenant.key, self._tenant.rank, serial, groups, patience)
 
     @remote
     def prepare(self, url: str, rank: int, size: int, count: int) -> list[str]:
@@ -72,47 +88,59 @@ class WorkerService(Service):
     @remote
     def lease(self, serial: int, step: int, size: int, persist: bool) -> Lease:
         self._release()
-        self._shelf.check(self._key)
-        if persist and not self._shelf.await_turn(self._key, serial):
+        self._tenant.shelf.check(self._tenant.key)
+        if persist and not self._tenant.shelf.await_turn(self._tenant.key, serial):
             persist = False
             self._keeper.emit(
                 "persist_skipped",
-                f"rank {self._rank} gave up persisting step {step}: storage is still busy with an earlier "
-                f"step after {self._shelf.pool.settings.max_wait:g} s (ckpt.max_wait). It is saved in memory",
+                f"rank {self._tenant.rank} gave up persisting step {step}: storage is still busy with an earlier "
+                f"step after {self._tenant.shelf.pool.settings.max_wait:g} s (ckpt.max_wait). It is saved in memory",
                 step=step,
             )
-        slot = self._writing = self._shelf.pool.take(size, self._rank)
+        slot = self._tenant.shelf.pool.take(size, self._tenant.rank)
         assert slot
+        self._tenant.pinned.append(slot)
         layout, slot.layout = slot.layout, ""
-        return Lease(str(slot.path), layout, persist, self._shelf.pool.paths(self._rank))
+        return Lease(str(slot.path), layout, persist, self._tenant.shelf.pool.paths(self._tenant.rank))
 
     @remote
-    def seal(self, seal: Seal, layout: str) -> bool:
+    def seal(self, path: str, seal: Seal, layout: str) -> bool:
         """True if the worker is to park."""
-        session = self._shelf.current(self._key)
-        slot, self._writing = self._writing, None
-        assert slot
+        session = self._tenant.shelf.current(self._tenant.key)
+        slot = next(slot for slot in self._tenant.pinned if str(slot.path) == path)
+        self._tenant.pinned.remove(slot)
+        self._tenant.sealed = seal.id.serial
         slot.layout = layout
-        self._shelf.pool.unpin(slot, seal)
+        self._tenant.shelf.pool.unpin(slot, seal)
         self._keeper.highest_step = max(seal.id.step, self._keeper.highest_step or 0)
         if park := self._keeper.parking:
             session.parked = min(seal.id.serial, session.parked or seal.id.serial)
-        self._shelf.report(self._key, Report(self._rank, seal.id.serial, seal.id.step, seal.persist))
+        self._tenant.shelf.report(
+            self._tenant.key, Report(self._tenant.rank, seal.id.serial, seal.id.step, seal.persist)
+        )
         return park
+
+    @remote
+    def sealed(self) -> int:
+        return self._tenant.sealed
 
     @remote
     def settle(self, serial: int, flush: bool) -> str:
         """Waits for the persists up to a save, with `flush` also of the save itself; the last failure."""
         try:
-            failure = self._shelf.await_settled(self._key, serial)
+            failure = self._tenant.shelf.await_settled(self._tenant.key, serial)
             return str(self._to_hub("flush", str)) if flush else failure
         except Superseded:  # a faster rank has seen it all settled, and has opened the folder again
             return ""
 
     @remote
-    def source(self) -> Source | None:
-        source: Source | None = self._to_hub("source", Source | None)
-        self._source = source
+    def source(self, rewind: Rewind | None) -> Source | None:
+        """`rewind` is a guest's own choice."""
+        self._release()
+        tenant = self._tenant
+        call, more = ("source", {}) if tenant.saves else ("lend", {"rewind": rewind})
+        source: Source | None = self._to_hub(call, Source | None, **more)
+        tenant.source, tenant.borrowed = source, source is not None and not tenant.saves
         return source
 
     @remote
@@ -120,7 +148,7 @@ class WorkerService(Service):
         """Where files of the source lie on this node. They stay until `loaded`, or the next save."""
         places = self._pin(names)
         if fetch and len(places) < len(names):
-            with self._shelf.fetching:  # another rank may be fetching the same files
+            with self._tenant.shelf.fetching:  # another rank may be fetching the same files
                 places |= self._pin([name for name in names if name not in places])
                 if missing := [name for name in names if name not in places]:
                     self._fetch(missing)
@@ -144,15 +172,17 @@ class WorkerService(Service):
     @remote
     def loaded(self, origin: str, seconds: float) -> list[str]:
         """Returns this rank's own slots, which are worth keeping mapped."""
+        if self._tenant.rank < 0:  # its `open` failed
+            return []
         self._release()
-        if self._source and origin:
-            step = self._source.id.step
-            where = {"memory": "memory", "peer": "a peer's memory", "storage": self._shelf.store.root}[origin]
-            shown = self._rank == self._source.about.ranks[0] or origin == "peer"
-            who = f"rank {self._rank} " if origin == "peer" else ""
+        if self._tenant.source and origin:
+            step = self._tenant.source.id.step
+            where = {"memory": "memory", "peer": "a peer's memory", "storage": self._tenant.shelf.store.root}[origin]
+            shown = self._tenant.rank == self._tenant.source.about.ranks[0] or origin == "peer"
+            who = f"rank {self._tenant.rank} " if origin == "peer" else ""
             text = f"{who}resumed at step {step} from {where} in {seconds:.2f} s" if shown else ""
-            self._keeper.emit("restore", text, rank=self._rank, step=step, source=origin, seconds=seconds)
-        return self._shelf.pool.paths(self._rank)
+            self._keeper.emit("restore", text, rank=self._tenant.rank, step=step, source=origin, seconds=seconds)
+        return self._tenant.shelf.pool.paths(self._tenant.rank)
 
     @remote
     def should_stop(self, told: bool) -> bool:
@@ -161,29 +191,34 @@ class WorkerService(Service):
         return self._keeper.parking
 
     def disconnected(self) -> None:
+        if not self._keeper.tenants.pop(self._anchors, None):
+            return
         self._release()
-        if self._saves:
+        if self._tenant.saves:
             with contextlib.suppress(PeerError):
-                self._shelf.report(self._key, Report(self._rank))
+                self._tenant.shelf.report(self._tenant.key, Report(self._tenant.rank))
 
     def _release(self) -> None:
-        for slot in [*self._reading, *filter(None, [self._writing])]:
-            self._shelf.pool.unpin(slot)
-        self._reading, self._writing = [], None
+        tenant = self._tenant
+        tenant.release()
+        if tenant.borrowed and tenant.source:
+            tenant.borrowed = False
+            with contextlib.suppress(PeerError):  # then the hub has ended, and holds nothing
+                self._to_hub("give_back", None, snapshot=tenant.source.id)
 
     def _pin(self, names: list[str]) -> dict[str, Place]:
-        assert self._source
+        assert self._tenant.source
         places = {}
         for name in names:
-            if found := self._shelf.pool.pin(self._source.history, self._source.id, name):
+            if found := self._tenant.shelf.pool.pin(self._tenant.source.history, self._tenant.source.id, name):
                 slot, offset, size = found
-                self._reading.append(slot)
-                copied = self._source.origin == "memory" and slot.seal is not None and slot.seal.rank is None
+                self._tenant.pinned.append(slot)
+                copied = self._tenant.source.origin == "memory" and slot.seal is not None and slot.seal.rank is None
                 places[name] = Place(str(slot.path), offset, size, fetched=copied)
         return places
 
     def _fetch(self, names: list[str]) -> None:
-        source = self._source
+        source = self._tenant.source
         assert source
         groups: dict[str, int] = {}
         for file in source.files.values():
@@ -191,18 +226,24 @@ class WorkerService(Service):
         wanted = Seal(history=source.history, id=source.id, about=source.about, groups=groups, files=(), offsets=())
         wanted = replace(wanted, files=tuple(source.files[name] for name in names))
         holders = {name: self._holder(name) for name in names}
-        transfer.fetch(self._shelf.pool, self._keeper.peers, wanted, holders, optional=False)
+        transfer.fetch(self._tenant.shelf.pool, self._keeper.peers, wanted, holders, optional=False)
 
     def _holder(self, name: str) -> Node:
-        assert self._source
-        holders = self._source.holders[name]
-        return self._source.nodes[holders[self._rank % len(holders)]]
+        assert self._tenant.source
+        holders = self._tenant.source.holders[name]
+        return self._tenant.source.nodes[holders[self._tenant.rank % len(holders)]]
 
     def _to_holder(self, name: str, call: str, returns: Any, **arguments: Any) -> Any:
-        assert self._source
-        where = {"url": self._shelf.store.root, "history": self._source.history, "snapshot": self._source.id}
+        assert self._tenant.source
+        where = {
+            "url": self._tenant.shelf.store.root,
+            "history": self._tenant.source.history,
+            "snapshot": self._tenant.source.id,
+        }
         return self._keeper.peers.call(self._holder(name), call, returns, QUICK_S, **where, name=name, **arguments)
 
-    def _to_hub(self, call: str, returns: Any) -> Any:
-        hub, limit = self._keeper.peers.world.nodes[0], 3 * self._shelf.pool.settings.timeout
-        return self._keeper.peers.call(hub, call, returns, limit, url=self._shelf.store.root, key=self._key)
+    def _to_hub(self, call: str, returns: Any, **arguments: Any) -> Any:
+        hub, limit = self._keeper.peers.world.nodes[0], 3 * self._tenant.shelf.pool.settings.timeout
+        return self._keeper.peers.call(
+            hub, call, returns, limit, url=self._tenant.shelf.store.root, key=self._tenant.key, **arguments
+        )

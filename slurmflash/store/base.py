@@ -2,7 +2,7 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import tenacity
@@ -33,6 +33,14 @@ class Store(ABC):
     @abstractmethod
     def put(self, key: str, data: bytes | memoryview) -> None:
         """Writes or replaces an object, durably."""
+
+    @abstractmethod
+    def put_from(self, key: str, size: int, chunks: Callable[[int], Iterable[bytes | memoryview]]) -> None:
+        """As `put`, in bounded memory. `chunks(length)` gives the data anew; if it raises, nothing appears."""
+
+    def free(self) -> int | None:
+        """The bytes that may still be written, where that is known."""
+        return None
 
     @abstractmethod
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:

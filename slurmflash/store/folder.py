@@ -12,7 +12,7 @@ import errno
 import fcntl
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from slurmflash.store.base import FOLDER, Store
@@ -22,6 +22,7 @@ _UNFINISHED = ".slurmflash-tmp-"
 _DIRECT_FROM = 4 << 20
 _BLOCK = 4096
 _CHUNK = 64 << 20
+_STREAMED = 16 << 20
 
 
 class FolderStore(Store):
@@ -42,16 +43,26 @@ class FolderStore(Store):
         self._retried("make the folder", "", request)
 
     def put(self, key: str, data: bytes | memoryview) -> None:
+        self.put_from(key, len(data), lambda _: [data])
+
+    def put_from(self, key: str, size: int, chunks: Callable[[int], Iterable[bytes | memoryview]]) -> None:
         def request() -> None:
-            with self._staged(key, data) as staged:
+            with self._staged(key, chunks(_STREAMED)) as staged:
                 os.replace(staged, self.url(key))
             _sync_folder(os.path.dirname(self.url(key)))
 
         self._retried("write", key, request)
 
+    def free(self) -> int | None:
+        try:
+            disk = os.statvfs(self.root)
+        except OSError:
+            return None
+        return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
+
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
         def request() -> bool:
-            with self._staged(key, data, 0o600 if private else 0o666) as staged:
+            with self._staged(key, [data], 0o600 if private else 0o666) as staged:
                 try:
                     os.link(staged, self.url(key))
                 except FileExistsError:  # which a link that NFS sent twice reports too
@@ -156,11 +167,14 @@ class FolderStore(Store):
             os.close(descriptor)
 
     @contextlib.contextmanager
-    def _staged(self, key: str, data: bytes | memoryview, mode: int = 0o666) -> Iterator[str]:
+    def _staged(self, key: str, chunks: Iterable[bytes | memoryview], mode: int = 0o666) -> Iterator[str]:
         staged = os.path.join(os.path.dirname(self.url(key)), _UNFINISHED + secrets.token_hex(8))
         try:
             with self._opened(key, staged, os.O_EXCL, mode) as descriptor:
-                _write(descriptor, memoryview(data))
+                at = 0
+                for chunk in chunks:
+                    _write(descriptor, memoryview(chunk), at)
+                    at += len(chunk)
                 os.fsync(descriptor)
             yield staged
         finally:
@@ -174,7 +188,7 @@ def _read(path: str, start: int = 0, length: int | None = None) -> bytes:
         return file.read(length)
 
 
-def _write(descriptor: int, data: memoryview) -> None:
+def _write(descriptor: int, data: memoryview, at: int) -> None:
     done = 0
     if len(data) >= _DIRECT_FROM:
         # O_DIRECT takes a fifth of the CPU and leaves the page cache, which counts against the job's
@@ -185,10 +199,10 @@ def _write(descriptor: int, data: memoryview) -> None:
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
             while done < whole_blocks:
-                done += os.pwrite(descriptor, data[done : min(done + _CHUNK, whole_blocks)], done)
+                done += os.pwrite(descriptor, data[done : min(done + _CHUNK, whole_blocks)], at + done)
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     while done < len(data):
-        done += os.pwrite(descriptor, data[done : done + _CHUNK], done)
+        done += os.pwrite(descriptor, data[done : done + _CHUNK], at + done)
 
 
 def _make_folder(path: str) -> None:

@@ -6,8 +6,9 @@ passes through them. The retries of s3fs and botocore are off, because the layer
 
 import contextlib
 import errno
+from collections import deque
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import aiohttp
@@ -15,13 +16,17 @@ import s3fs
 from botocore import exceptions
 from fsspec.asyn import sync
 
-from slurmflash.errors import StoreError
+from slurmflash.errors import SlurmflashError, StoreDenied
 from slurmflash.store.base import FOLDER, Store
 
 T = TypeVar("T")
+U = TypeVar("U")
 _PART = 16 << 20
 _MOST_PARTS = 10_000
 _PARALLEL = 4
+# Stands beside an object during its upload. Else a dead writer's upload could not be found: its folder might
+# not show in a listing, and MinIO lists uploads only by their whole key.
+_UPLOADING = ".slurmflash-uploading"
 _FINAL = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ParamValidationError)
 
 
@@ -54,15 +59,26 @@ class S3Store(Store):
         """S3 has no folders, and making a bucket is the user's decision."""
 
     def put(self, key: str, data: bytes | memoryview) -> None:
-        if len(data) <= _PART:
-            self._retried("write", key, lambda: self._call("put_object", key, Body=bytes(data)))
-            return
-        upload = self._retried("write", key, lambda: self._call("create_multipart_upload", key))["UploadId"]
-        size = max(_PART, -(-len(data) // _MOST_PARTS))
+        view = memoryview(data)
+        self.put_from(key, len(view), lambda length: (view[at : at + length] for at in range(0, len(view), length)))
 
-        def send(start: int) -> dict[str, Any]:
-            part = {"PartNumber": start // size + 1}
-            body = bytes(data[start : start + size])
+    def put_from(self, key: str, size: int, chunks: Callable[[int], Iterable[bytes | memoryview]]) -> None:
+        if size <= _PART:
+            whole = b"".join(chunks(_PART))
+            self._retried("write", key, lambda: self._call("put_object", key, Body=whole))
+            return
+        self.put(key + _UPLOADING, b"")
+        tries = 0
+
+        def begin() -> str:
+            nonlocal tries
+            tries += 1
+            return str(self._call("create_multipart_upload", key)["UploadId"])
+
+        upload = self._retried("write", key, begin)
+
+        def send(numbered: tuple[int, bytes | memoryview]) -> dict[str, Any]:
+            part, body = {"PartNumber": numbered[0]}, bytes(numbered[1])
             reply = self._retried(
                 "write", key, lambda: self._call("upload_part", key, UploadId=upload, Body=body, **part)
             )
@@ -72,16 +88,19 @@ class S3Store(Store):
             try:
                 self._call("complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": parts})
             except OSError as error:  # after a lost reply, the upload is gone and the object is there
-                if _code(error) != "NoSuchUpload" or self._size(key) != len(data):
+                if _code(error) != "NoSuchUpload" or self._size(key) != size:
                     raise
 
         try:
-            parts = self._each(send, range(0, len(data), size))
+            parts = self._each(send, enumerate(chunks(max(_PART, -(-size // _MOST_PARTS))), 1))
             self._retried("write", key, complete)
-        except StoreError:
+        except SlurmflashError:
             with contextlib.suppress(*self.faults):  # discard_folder gets another chance at it
                 self._call("abort_multipart_upload", key, UploadId=upload)
             raise
+        if tries > 1:  # a request whose reply was lost has begun an upload too
+            self._abort_uploads(key)
+        self.delete(key + _UPLOADING)
 
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
         def request() -> bool:
@@ -114,6 +133,9 @@ class S3Store(Store):
         return sum(self._each(receive, range(0, len(target), _PART)))
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
+        return {name: size for name, size in self._list(folder).items() if not name.endswith(_UPLOADING)}
+
+    def _list(self, folder: str) -> dict[str, int]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         found: dict[str, int] = {}
         query = {"Prefix": prefix, "Delimiter": "/"}
@@ -129,16 +151,32 @@ class S3Store(Store):
         self._retried("delete", key, lambda: self._call("delete_object", key))
 
     def discard_folder(self, folder: str) -> None:
-        # Listing uploads takes a permission that many users lack; a lifecycle rule does the same job.
-        with contextlib.suppress(*self.faults):
-            listed = self._call("list_multipart_uploads", None, Prefix=f"{self._prefix}{folder}/")
-            for upload in listed.get("Uploads", []):
-                self._call("abort_multipart_upload", None, Key=upload["Key"], UploadId=upload["UploadId"])
+        for name in self._list(folder):
+            if name.endswith(_UPLOADING):
+                self._abort_uploads(f"{folder}/{name.removesuffix(_UPLOADING)}")
+                self.delete(f"{folder}/{name}")
 
-    def _each(self, work: Callable[[int], T], starts: Iterable[int]) -> tuple[T, ...]:
-        futures = [self._parts.submit(work, start) for start in starts]
+    def _abort_uploads(self, key: str) -> None:
+        # Listing uploads takes a permission that many users lack; a lifecycle rule does the same job.
+        def request() -> None:
+            for upload in self._call("list_multipart_uploads", None, Prefix=self._prefix + key).get("Uploads", []):
+                if upload["Key"] == self._prefix + key:
+                    with contextlib.suppress(FileNotFoundError):
+                        self._call("abort_multipart_upload", key, UploadId=upload["UploadId"])
+
+        with contextlib.suppress(StoreDenied):
+            self._retried("abort the upload of", key, request)
+
+    def _each(self, work: Callable[[U], T], tasks: Iterable[U]) -> tuple[T, ...]:
+        """It takes tasks only as fast as they get done, as each may hold a part's bytes."""
+        futures: deque[Future[T]] = deque()
+        results = []
         try:
-            return tuple(future.result() for future in futures)
+            for task in tasks:
+                futures.append(self._parts.submit(work, task))
+                if len(futures) > _PARALLEL:
+                    results.append(futures.popleft().result())
+            return (*results, *(future.result() for future in futures))
         finally:
             for future in futures:  # the caller's buffer may be reused as soon as we return
                 future.cancel()

@@ -1,0 +1,149 @@
+"""One Checkpointer's dealings with the keeper: opening the folder, counting saves, and getting a reader.
+
+Savers open a folder together, and a new opening replaces the one before. Whoever only reads beside them is a
+guest, and replaces nothing: a rank that does not save, or a further Checkpointer in a saver's process.
+"""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from slurmflash import progress
+from slurmflash.ckpt import link
+from slurmflash.ckpt.memory import Mappings
+from slurmflash.ckpt.pace import Pace
+from slurmflash.ckpt.reader import Reader
+from slurmflash.config.ckpt import Ckpt
+from slurmflash.errors import CheckpointError, Superseded
+from slurmflash.snapshot.model import About, Rewind, SessionKey, Source
+from slurmflash.snapshot.peers import QUICK_S
+from slurmflash.snapshot.worker_service import Opened
+
+_GUEST_TRIES = 5
+_openings: Counter[str] = Counter()  # of this process, for each checkpoint folder
+_hosts: dict[str, "Session"] = {}  # whoever made the last of those, until it closes
+os.register_at_fork(after_in_child=_hosts.clear)
+
+
+class Session:
+    link: link.Link
+    _about: About
+
+    def __init__(self, settings: Ckpt, rank: int, about: About) -> None:
+        host = _hosts.get(settings.dir)
+        beside = host.link if host and host._about == about else None
+        self.link = link.connect(settings, rank, about.world_size, about.ranks, beside)
+        self.mappings = Mappings()
+        self.pace = Pace(self.link.client, settings)
+        self.opened: Opened | None = None  # as a saver
+        self.saves = rank in about.ranks
+        self.step = 0  # the last that `save` was given
+        self.closed = False
+        self._settings = settings
+        self._rank = rank
+        self._about = about
+        self._serial: int | None = 0  # None after a save that was interrupted
+        self._saving = False
+        self._chosen = False  # it began at another snapshot than the newest
+
+    @property
+    def serial(self) -> int:
+        if self._serial is None:
+            self._serial = int(self.link.client.call("sealed", int, QUICK_S))
+        return self._serial
+
+    def open(self, rewind: Rewind | None = None) -> Opened:
+        if self.closed:
+            raise CheckpointError("this Checkpointer is closed")
+        if self.opened is None:
+            _openings[self._settings.dir] += 1
+            self.opened = self._open(_openings[self._settings.dir] - 1, self._about, rewind, guest=False)
+            _hosts[self._settings.dir] = self
+        return self.opened
+
+    @contextlib.contextmanager
+    def saving(self, step: int) -> Iterator[int]:
+        """Gives the save's serial."""
+        if self._saving:
+            raise CheckpointError("save was called during another save, as by a signal handler; set a flag there")
+        serial = self.serial + 1
+        try:
+            self._saving, self._serial = True, None
+            yield serial
+            self._serial, self.step = serial, step
+        finally:
+            self._saving = False
+
+    def settle(self, *, flush: bool) -> str:
+        """Waits for the persists; the failure of the last."""
+        if self.closed or not self.serial:
+            return ""
+        limit = self._settings.saver_timeout + 6 * self._settings.timeout
+        with progress.phase("checkpoint"):
+            return str(self.link.client.call("settle", str, limit, serial=self.serial, flush=flush))
+
+    def reader(self, rewind: Rewind | None) -> Reader | None:
+        """Call `done_reading` afterwards, whatever happens."""
+        host = _hosts.get(self._settings.dir, self)
+        beside = host is not self and (host.link.socket, host.link.generation) == (
+            self.link.socket,
+            self.link.generation,
+        )
+        if not self.saves or (beside and not self.opened and not (rewind and rewind.kind == "rollback")):
+            source = self._borrow(host._about if beside else self._about, rewind)
+        else:
+            if self.serial or rewind or self._chosen:  # this opening began somewhere else
+                if (failure := self.settle(flush=False)) and not rewind:
+                    raise CheckpointError(failure)
+                self.pace.forget()
+                self.opened, self._serial, self.step, self._chosen = None, 0, 0, bool(rewind)
+                self.pace = Pace(self.link.client, self._settings)
+            self.open(rewind)
+            source = self._source(None)
+        if not source:
+            return None
+        same = source.about.world_size == self._about.world_size and self._rank in source.about.ranks
+        return Reader(self.link.client, source, self.mappings, 4 * self._settings.timeout, self._rank if same else None)
+
+    def done_reading(self, origin: str, seconds: float) -> None:
+        if not self.closed:
+            self.mappings.keep(self.link.client.call("loaded", list[str], QUICK_S, origin=origin, seconds=seconds))
+
+    def close(self) -> None:
+        self.closed = True
+        if _hosts.get(self._settings.dir) is self:
+            del _hosts[self._settings.dir]
+        self.pace.forget()
+        self.link.close()
+        self.mappings.keep(())
+
+    def _borrow(self, about: About, rewind: Rewind | None) -> Source | None:
+        for _ in range(_GUEST_TRIES - 1):
+            self._open(0, about, None, guest=True)
+            with contextlib.suppress(Superseded):  # the savers have just opened the folder again
+                return self._source(rewind)
+        self._open(0, about, None, guest=True)
+        return self._source(rewind)
+
+    def _source(self, rewind: Rewind | None) -> Source | None:
+        source: Source | None = self.link.client.call(
+            "source", Source | None, 4 * self._settings.timeout, rewind=rewind
+        )
+        return source
+
+    def _open(self, opening: int, about: About, rewind: Rewind | None, *, guest: bool) -> Opened:
+        if self.closed:
+            raise CheckpointError("this Checkpointer is closed")
+        resume = self._settings.resume_from
+        where: dict[str, Any] = {
+            "settings": self._settings,
+            "key": SessionKey(self.link.generation, opening),
+            "rank": self._rank,
+            "savers": about.ranks,
+            "rewind": rewind or (Rewind("resume", resume) if resume else None),
+        }
+        with progress.phase("checkpoint"):
+            opened: Opened = self.link.client.call("open", Opened, 2 * self._settings.timeout, **where, guest=guest)
+        return opened

@@ -1,0 +1,48 @@
+"""A Checkpointer's settings: the agent's, and over them its own arguments."""
+
+import dataclasses
+import os
+import re
+import warnings
+from typing import Any
+
+import msgspec
+
+from slurmflash.config.ckpt import Ckpt
+from slurmflash.config.values import location, parse
+from slurmflash.errors import UsageError
+from slurmflash.snapshot.model import PIN
+
+_OF_ONE_FOLDER = ("resume_from", "archive")  # they would do harm to a folder that the script only reads
+
+
+def settings_for(folder: str | os.PathLike[str] | None, given: dict[str, Any]) -> Ckpt:
+    inherited = os.environ.get("SLURMFLASH_CKPT")
+    settings = msgspec.json.decode(inherited, type=Ckpt) if inherited else Ckpt(dir="checkpoints")
+    own = location("the checkpoint folder", settings.dir if folder is None else os.fspath(folder))
+    for name in _OF_ONE_FOLDER:
+        if getattr(settings, name) and name not in given and own != location("ckpt.dir", settings.dir):
+            warnings.warn(f"ckpt.{name} applies to ckpt.dir={settings.dir}, and so not to {own}", stacklevel=3)
+            setattr(settings, name, "")
+    changes = {name: parse(f"ckpt.{name}", str(value))[1] for name, value in given.items() if value is not None}
+    settings = dataclasses.replace(settings, dir=own, **changes)
+    settings.shm_dir = os.path.abspath(settings.shm_dir)
+    settings.spill_dir = settings.spill_dir and os.path.abspath(settings.spill_dir)
+    settings.archive = settings.archive and location("ckpt.archive", settings.archive)
+    if settings.archive == own:
+        raise UsageError(f"ckpt.archive must be another place than the checkpoint folder {own}")
+    if settings.resume_from:
+        target("ckpt.resume_from", settings.resume_from.partition(":")[0])
+    return settings
+
+
+def target(what: str, given: int | str | None) -> str:
+    """A step or a pin, as `Rewind` carries it."""
+    if given is not None and not re.fullmatch(rf"\d{{1,18}}|{PIN}", str(given), re.ASCII):
+        raise UsageError(f"{what} must be a step or the name of a pin, not {given!r}")
+    return "" if given is None else str(given)
+
+
+def check_pin(pin: str) -> None:
+    if not isinstance(pin, str) or not re.fullmatch(PIN, pin):
+        raise UsageError(f"a pin is a letter and then up to 63 letters, digits, '.', '-' and '_', not {pin!r}")

@@ -1,0 +1,23 @@
+"""What a keeper knows of one Checkpointer. It may call over several connections, and lose any but its anchor."""
+
+from dataclasses import dataclass, field
+
+from slurmflash.snapshot.model import SessionKey, Source
+from slurmflash.snapshot.shelf import Shelf
+from slurmflash.snapshot.slots import Slot
+
+
+@dataclass
+class Tenant:
+    shelf: Shelf = field(init=False)  # from its first `open` on
+    key: SessionKey = field(init=False)
+    rank: int = -1
+    saves: bool = False  # else it is a guest of the session
+    sealed: int = 0  # its last serial
+    source: Source | None = None
+    borrowed: bool = False  # the hub holds the source for it
+    pinned: list[Slot] = field(default_factory=list)
+
+    def release(self) -> None:
+        while self.pinned:
+            self.shelf.pool.unpin(self.pinned.pop())
