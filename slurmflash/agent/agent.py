@@ -59,7 +59,6 @@ class Agent:
         self._state: State | None = None
         self._since = time.monotonic()  # of the current state
         self._needed_store: float | None = None
-        self._store_lost = False
         self._crew: Crew | None = None
         self._draining: threading.Thread | None = None
         self._listener: socket.socket | None = None
@@ -253,8 +252,8 @@ class Agent:
         away = self._participant.away
         lost = now - self._driver.last_round > max(policy.dead_after / 2, 3 * _IDLE_S)
         why = away[1] if away else "it does not answer"
-        if lost != self._store_lost:
-            self._store_lost = lost
+        if lost != self._node.store_lost:
+            self._node.store_lost = lost
             text = f"cannot reach {self._job.config.run.dir} ({why}); training goes on, and no node is judged"
             self._emit(*(("warning", text) if lost else ("store_back", f"{self._job.config.run.dir} is back")))
         untroubled = state and state.training and not self._local.failure and self._local.finished != state.generation

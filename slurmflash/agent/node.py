@@ -39,6 +39,7 @@ class Node:
         config = job.config
         self._job = job
         self.wake = changed
+        self.store_lost = False  # kept by the agent, for its duties
         path = home_path(config.ckpt.shm_dir, config.run.dir, name)
         try:
             self.home = Home(path)

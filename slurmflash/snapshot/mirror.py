@@ -34,7 +34,10 @@ class Mirror:
             done: list[SnapshotId] = []
             while snapshot := take(snapshot):
                 try:
+                    began, was_covered = time.monotonic(), bool(done)
                     done = [snapshot] if self._copy(snapshot) else []
+                    if done and not was_covered:  # from here on, a lost node costs only the mirror's lag
+                        self._emit("mirrored", step=snapshot.step, seconds=time.monotonic() - began)
                 except SlurmflashError as error:
                     if not isinstance(error, PeerError):  # whether a node is lost is for the agents to say
                         self._emit("mirror_failed", step=snapshot.step, error=str(error))

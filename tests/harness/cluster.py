@@ -68,8 +68,8 @@ class Cluster:
         self.control("cut", node)
         self.broken[node] = "heal"
 
-    def mend(self, node):
-        if self.broken[node] == "revive":  # else Slurm may take a minute to miss the node's job
+    def mend(self, node, *, had_job=True):
+        if self.broken[node] == "revive" and had_job:  # else Slurm may take a minute to miss the node's job
             until(lambda: "down" in self.states()[node], f"Slurm to mark {node} down")
         self.control(self.broken.pop(node), node)
 

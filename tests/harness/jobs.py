@@ -1,6 +1,7 @@
 """Jobs as a user sees them: a console, an exit status, and the files of the run."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -34,6 +35,10 @@ class Job:
         self.output = output
         self.run_dir = str(run_dir)
 
+    @functools.cached_property
+    def store(self):
+        return open_store(self.run_dir)
+
     @property
     def console(self):
         return self.output.read_text(errors="replace") if self.output.exists() else ""
@@ -47,13 +52,13 @@ class Job:
         assert self.find(pattern), f"the job ended without {pattern}:\n{self.console}"
         return self.find(pattern)
 
-    def wait(self, status=0, timeout=150):
+    def wait(self, status=0, timeout=120):
         until(lambda: self.status() is not None, lambda: f"the job to end:\n{self.console}", timeout)
         assert self.status() == status, f"status {self.status()}:\n{self.console}"
         return self
 
-    def events(self, kind):
-        found = [event for event in events.read(open_store(self.run_dir)) if event["kind"] == kind]
+    def events(self, *kinds):
+        found = [event for event in events.read(self.store) if event["kind"] in kinds]
         return sorted(found, key=lambda event: event["time"])
 
     def worker_pid(self, rank, attempt=0):
