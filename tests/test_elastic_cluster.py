@@ -11,7 +11,7 @@ pytestmark = pytest.mark.cluster
 
 
 def assert_only_memory_was_read(run):
-    assert {event["source"] for event in run.events("restore")} == {"memory", "peer"}
+    assert {event["source"] for event in run.events("restore")} - {"peer"} == {"memory"}
     assert run.state.failures == 0, "changes of membership use no restart"
 
 
@@ -34,6 +34,7 @@ def lose_each_in_turn(cluster, run, nodes, size_without, start):
     for agent in agents.values():
         agent.wait(3)
     assert_only_memory_was_read(run)
+    assert sum(event["source"] == "peer" for event in run.events("restore")) >= 4
     assert cluster.leftovers() == {}
 
 
