@@ -138,3 +138,14 @@ def test_records_of_earlier_launches_are_pruned(machine):
     until(lambda: sum(len(files) for _, _, files in os.walk(machine.run_dir / "rdzv")) <= 24, "pruning")
     (machine.folder / "enough").touch()
     job.wait()
+
+
+def test_a_job_that_is_signalled_while_run_dir_is_away_still_commits(machine):
+    run = Endless(machine, machine.run_dir, machine.folder)
+    job = run.start_here("nodes.local=2", f"ckpt.dir={machine.folder}/ckpt", "worker.stop_grace=6")
+    run.trains_on(2)
+    machine.run_dir.rename(machine.folder / "away")
+    run.expect("cannot reach")
+    job.process.terminate()
+    job.wait(3)
+    assert committed_steps(machine.folder / "ckpt")[-1] >= steps_done(run)[-1] - 1

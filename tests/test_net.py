@@ -2,7 +2,7 @@ import socket
 
 import pytest
 
-from slurmflash.errors import CheckpointError, PeerError, UsageError
+from slurmflash.errors import CheckpointError, PeerError, SlurmflashError, UsageError
 from slurmflash.net import address, wire
 from slurmflash.net.client import Client
 from slurmflash.net.server import Server, Service, remote
@@ -13,7 +13,7 @@ class Doubler(Service):
     def double(self, number: int) -> int:
         if number < 0:
             raise CheckpointError("negative")
-        return 2 * number
+        return 2 * number * number // number
 
 
 @pytest.fixture
@@ -29,6 +29,8 @@ def test_the_peer_port_answers_only_holders_of_the_token(port):
     assert client.call("double", int, 5, number=2) == 4
     with pytest.raises(CheckpointError, match="negative"):
         client.call("double", int, 5, number=-1)
+    with pytest.raises(SlurmflashError, match=r"(?s)`double` failed.*ZeroDivisionError"):
+        client.call("double", int, 5, number=0)
     with pytest.raises(PeerError, match=rf"peer at 127.0.0.1:{port[1]}: the connection was closed"):
         Client("peer", port, "a guess").call("double", int, 5, number=2)
 

@@ -168,6 +168,14 @@ class Agent:
         self._flushed = (generation, self._node.keeper.flush(generation))
         self._wake()
 
+    def _save_without_store(self, state: State) -> None:
+        """The whole job has been signalled, so every agent comes here. `ckpt.dir` may well be working."""
+        generation = state.generation + 1  # a number that the log never gives to a generation with workers
+        if self._node.keeper.peers.world.generation != generation and self._dismiss(0):
+            self._node.enter(msgspec.structs.replace(state, phase=Phase.SAVING, generation=generation))
+            if state.members[0] == self._node.me:
+                _background(lambda: self._node.keeper.flush(generation))
+
     def _start(self, state: State) -> None:
         job, node = self._job, self._node
         first = state.members[0] == node.me
@@ -265,6 +273,8 @@ class Agent:
             )
         if not self._signal:
             return None
+        if lost and state and state.training and self._job.signals_job:
+            self._save_without_store(state)
         busy = state and not lost and (state.phase is Phase.SAVING or self._crew or state.outcome)
         if busy:
             self._leaving_since = now

@@ -5,6 +5,7 @@ import hmac
 import secrets
 import socket
 import threading
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -109,6 +110,9 @@ def _answer(connection: socket.socket, service: Service, name: str, raw: dict[st
             data = stack.enter_context(result.data) if isinstance(result, Bulk) else None
         except (SlurmflashError, OSError) as error:
             wire.send(connection, (type(error).__name__, printable(str(error))))
+            return
+        except Exception:  # noqa: BLE001 (a fault in one call is its caller's to report; the node carries on)
+            wire.send(connection, ("SlurmflashError", printable(f"`{name}` failed:\n{traceback.format_exc()}")))
             return
         wire.send(connection, ("", result if data is None else None))
         if data is not None:
