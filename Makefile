@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: help install demo test test-quick lint bench docs
+.PHONY: help install demo test test-quick test-gpu lint bench docs
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
 
@@ -24,6 +24,10 @@ test: install  ## all tests; as root, also those on a real Slurm and NFS
 
 test-quick: install  ## the tests that need no cluster or server, in under a minute
 	$(BIN)/python -m pytest -m 'not slow and not cluster' $(ARGS)
+
+test-gpu: install  ## the tests and the benchmark of the CUDA paths; needs one GPU
+	$(BIN)/python -m pytest --gpu $(ARGS)
+	$(BIN)/python benchmarks/run.py gpu
 
 lint: install  ## ruff, mypy, shellcheck and import-linter
 	$(BIN)/ruff check .

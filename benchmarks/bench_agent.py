@@ -21,7 +21,11 @@ time.sleep(600)
 def measure(folder: Path) -> Iterator[str]:
     (script := folder / "sleeper.py").write_text(SCRIPT)
     log = folder / "log"
-    with running([*SLURMFLASH, "run", f"run.dir={folder}/run", "nodes.local=4", "--", script], log, cwd=HERE) as job:
+    with running(
+        [*SLURMFLASH, "run", f"run.dir={folder}/run", "nodes.local=4", "check.on_start=false", "--", script],
+        log,
+        cwd=HERE,
+    ) as job:
         until(lambda: log.read_text().count("asleep") == 4, "the workers to fall asleep")
         time.sleep(3)
         agents = job.children()

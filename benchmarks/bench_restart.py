@@ -41,7 +41,7 @@ def measure(folder: Path) -> Iterator[str]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=99"]
     launchers = {
         "torch": [*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"],
-        "slurmflash": [*SLURMFLASH, "run", "nodes.local=1", "worker.per_node=2", "--"],
+        "slurmflash": [*SLURMFLASH, "run", "nodes.local=1", "worker.per_node=2", "check.on_start=false", "--"],
     }
     firsts: dict[str, list[float]] = {tool: [] for tool in launchers}
     costs: dict[str, list[float]] = {tool: [] for tool in launchers}

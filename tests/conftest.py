@@ -26,9 +26,23 @@ os.environ |= {
     "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
     "AWS_CONFIG_FILE": os.devnull,
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    "CUDA_VISIBLE_DEVICES": "",
     "PYTHONPATH": str(ROOT),  # this checkout, even where the environment has another installed
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests of the CUDA paths, and only those")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(config, items):
+    wanted = config.getoption("--gpu")
+    config.hook.pytest_deselected(items=[item for item in items if bool(item.get_closest_marker("gpu")) != wanted])
+    items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == wanted]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -1,0 +1,36 @@
+"""The CUDA paths. They run only with `make test-gpu`, and need one GPU."""
+
+import pytest
+from harness import SCRIPTS
+from harness.faults import check_journal, small_example, with_kills
+
+pytestmark = pytest.mark.gpu
+
+
+def test_warm_restarts_under_nccl_resume_exactly(machine):
+    def run(steps, *more, plan=None, **options):
+        script = small_example(machine.folder, steps)
+        script = with_kills(machine.folder, plan, script) if plan else script
+        return machine.run("worker.per_node=1", *more, "--", *script, **options).wait()
+
+    expected = run(20, "check.on_start=true", run_dir=machine.folder / "calm").weights
+    plan = [{"rank": 0, "step": 4, "when": "copy"}, {"rank": 0, "step": 11, "when": "copy"}]
+    assert not run(15, plan=plan).find("start cold|cannot pin")
+    check_journal(machine.folder, plan, ranks=1)
+    resumed = run(20)
+    assert resumed.events("restore")[-1]["source"] == "storage"
+    assert resumed.weights == expected
+
+
+def test_three_ranks_share_the_copy_of_device_state(machine):
+    job = machine.run("worker.per_node=3", "--", SCRIPTS / "on_gpu.py").wait()
+    assert len(job.find("checked step 3 from memory")) == 3
+    job = machine.run("worker.per_node=3", "--", SCRIPTS / "on_gpu.py").wait()
+    assert len(job.find("checked step 3 from storage")) == 3
+
+
+def test_a_preload_that_touches_the_gpu_makes_workers_start_cold(machine):
+    (machine.folder / "toucher.py").write_text("import torch; torch.cuda.is_available()")
+    (script := machine.folder / "uses.py").write_text("import torch; print('sum', torch.ones(2).cuda().sum().item())")
+    job = machine.run("worker.per_node=1", "worker.preload=[toucher]", "--", script).wait()
+    assert job.find("workers start cold") and job.find("sum 2.0")
