@@ -63,6 +63,7 @@ class Agent:
         self._draining: threading.Thread | None = None
         self._listener: socket.socket | None = None
         self._announced = False
+        self._warned = False  # that nothing tells the script to resume
         self._leaving_since = 0.0
         self._flushed = (-1, "")
 
@@ -183,7 +184,8 @@ class Agent:
         if listener and not (first and environment.hosts_store(job)):
             listener.close()  # rank 0 may now bind the port
             listener = None
-        more = tuple(job.config.worker.resume_args) if state.attempt else ()
+        again = state.attempt > state.first_attempt
+        more = tuple(job.config.worker.resume_args) if again else ()
         command = msgspec.structs.replace(job.command, args=job.command.args + more)
         environments = environment.for_workers(job, state, node.me, node.run_id, node.home.socket)
         for local_rank, variables in enumerate(environments):
@@ -197,7 +199,8 @@ class Agent:
         self._note(failure=None)
         if first:
             self._recorder.note(state.attempt)
-            if state.restarts == 1 and not more and not state.checkpoints:
+            if again and state.restarts and not (more or state.checkpoints or self._warned):
+                self._warned = True
                 self._emit(
                     "warning",
                     "the script has not used slurmflash's Checkpointer, and worker.resume_args is empty: "
@@ -239,7 +242,8 @@ class Agent:
         keeper = self._node.keeper
         self._listener = self._listener or address.listen(self._node.me.address)
         port = self._listener.getsockname()[1]
-        self._note(ready=state.seq, master_port=port, step=keeper.highest_step, checkpoints=bool(keeper.shelves()))
+        self._note(step=keeper.highest_step, checkpoints=bool(keeper.shelves()), held_back=self._started < 0)
+        self._note(ready=state.seq, master_port=port)
 
     def _dismiss(self, grace: float) -> bool:
         if not (crew := self._crew):

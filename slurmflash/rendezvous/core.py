@@ -60,6 +60,7 @@ class Local:
     master_port: int = 0
     failure: Failure | None = None
     step: int | None = None
+    held_back: bool = False
     checkpoints: bool = False
     finished: int = -1
     accepted: int = -1  # all workers of the job have finished, and that is the end of its work
@@ -215,6 +216,7 @@ class Participant:
             master_port=local.master_port,
             failure=local.failure,
             step=local.step,
+            held_back=local.held_back,
             checkpoints=local.checkpoints,
             leaving=local.leaving,
         )

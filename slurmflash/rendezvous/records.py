@@ -118,6 +118,7 @@ class Join(Record, frozen=True, kw_only=True):
     master_port: int = 0  # in case it becomes node 0
     failure: Failure | None = None
     step: int | None = None  # the highest that a worker here has saved
+    held_back: bool = False  # this agent has never started a worker
     checkpoints: bool = False  # a worker here has opened a Checkpointer
     leaving: bool = False  # it lends its memory, but trains no more
 
@@ -147,6 +148,7 @@ class State(Record, frozen=True, kw_only=True, dict=True):
     barred: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it). Names not to train on, and why
 
     attempt: int = -1  # starts of workers in the whole run, from 0
+    first_attempt: int = 0  # those before it ended in the node check, before any worker ran
     restarts: int = -1  # the same, in this launch
     failures: int = 0  # in a row, without a new highest step
     best_step: int | None = None

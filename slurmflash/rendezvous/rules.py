@@ -52,6 +52,7 @@ def begin(previous: State | None, launch: Launch, policy: Policy) -> State:
         policy=policy,
         cause=Cause(kind="launch", text=f"started by {launch.owner}"),
         attempt=previous.attempt if previous else -1,
+        first_attempt=previous.first_attempt if previous else 0,
     )
 
 
@@ -218,6 +219,8 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
     state = replace(state, lost=tuple(sorted({*state.lost, *state.seats, *lost} - here, key=natural)))
     best = max((step for step in [state.best_step, *(j.step for j in joins)] if step is not None), default=None)
     state = replace(state, checkpoints=state.checkpoints or any(join.checkpoints for join in joins))
+    if state.seats and state.attempt == state.first_attempt and not lost and all(join.held_back for join in joins):
+        state = replace(state, first_attempt=state.attempt + 1)
     if best != state.best_step:
         state = replace(state, best_step=best, failures=0)
     if state.outcome:
