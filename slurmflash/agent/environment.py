@@ -3,6 +3,7 @@
 import glob
 import os
 import socket
+import sys
 from collections.abc import Mapping
 
 import msgspec
@@ -31,6 +32,8 @@ def common(job: Job, me: Member) -> dict[str, str]:
     if me.address != address.resolve(socket.gethostname()):  # which is what gloo would use
         env["GLOO_SOCKET_IFNAME"] = interface
     env |= os.environ
+    if job.command.kind == "program" and sys.prefix != "/usr":  # so that `python` in a shell script means ours
+        env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])
     if job.config.agent.interface or job.config.agent.address:
         env |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     return env | job.config.worker.env

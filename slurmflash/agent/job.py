@@ -8,6 +8,7 @@ import msgspec
 from slurmflash.config.schema import Config
 from slurmflash.proc.command import Command
 from slurmflash.rendezvous.records import Launch, Policy
+from slurmflash.slurm.submission import Submission
 
 VARIABLE = "SLURMFLASH_JOB"
 
@@ -21,6 +22,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     shared_console: bool  # only one agent then tells the news of the whole job
     supervised: bool  # another process prints the opening and closing lines
     signals_job: bool  # SIGTERM to one agent ends the job; otherwise only that node leaves
+    submission: Submission | None = None  # if `slurmflash submit` queued it
 
     def to_environment(self) -> dict[str, str]:
         # By the standard library, which can carry arguments that are not UTF-8.

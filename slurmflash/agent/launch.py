@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Mapping
 
-from slurmflash.agent import story
+from slurmflash.agent import batch, story
 from slurmflash.agent.job import Job
 from slurmflash.agent.main import say, serve
 from slurmflash.agent.node import default_name
@@ -18,18 +18,21 @@ from slurmflash.errors import UsageError
 from slurmflash.net import address
 from slurmflash.proc.command import Command
 from slurmflash.rendezvous.records import Launch, Policy
-from slurmflash.slurm import steps
+from slurmflash.slurm import arrays, steps
 from slurmflash.slurm.allocation import Allocation, user
+from slurmflash.slurm.submission import Submission
 from slurmflash.snapshot.home import digest
 from slurmflash.store.probe import probe
 
 
-def default_run_name(command: Command, allocation: Allocation | None) -> str:
+def default_run_name(command: Command, allocation: Allocation | None, submission: Submission | None = None) -> str:
     unique = allocation.label if allocation else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    return f"{command.name}-{unique}"
+    return f"{command.name}-{(submission and submission.first) or unique}"
 
 
-def plan(config: Config, command: Command, allocation: Allocation | None) -> tuple[Job, Mapping[str, list[str]]]:
+def plan(
+    config: Config, command: Command, allocation: Allocation | None, submission: Submission | None = None
+) -> tuple[Job, Mapping[str, list[str]]]:
     """The job, and the agents to start for it; none if this process is itself the one agent."""
     prefixes: dict[str, list[str]] = {}
     nonce = secrets.token_hex(4)
@@ -80,19 +83,26 @@ def plan(config: Config, command: Command, allocation: Allocation | None) -> tup
         shared_console=len(names) > 1,
         supervised=bool(prefixes),
         signals_job=bool(names),
+        submission=submission,
     )
     return job, prefixes
 
 
 def start(job: Job, prefixes: Mapping[str, list[str]], note: str = "") -> int:
-    config = job.config
+    config, allocation = job.config, Allocation.find(os.environ)
     if config.nodes.local or not prefixes:
         address.choose(config.agent.address, config.agent.interface, alone=True)
     probe("run.dir", config.run.dir, coordinates=True)
     probe("ckpt.dir", config.ckpt.dir, coordinates=False)
+    if allocation and allocation.task:
+        arrays.claim(config, allocation.label.partition("_")[0], allocation.task)
     if not job.shared_console or prefixes or default_name() == job.policy.expected[0]:
         say(story.opening(job))
         say(f"running {job.command} with {sys.executable}" + (f" ({note})" if note else ""))
+        if not prefixes and len(job.policy.expected) > 1:
+            say("warning: one srun over all nodes ends with any one of them. To outlive a node, leave srun out")
     if not prefixes:
         serve(job, config.agent.name or default_name())
-    return Supervisor(job, prefixes, os.environ if config.nodes.local else steps.step_environment(os.environ)).run()
+    if allocation and not config.nodes.local:
+        return batch.run(job, allocation, prefixes)
+    return Supervisor(job, prefixes, os.environ).run().status

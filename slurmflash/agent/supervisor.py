@@ -4,7 +4,6 @@ It takes no part in the job: the agents go on without it.
 """
 
 import contextlib
-import ctypes
 import signal
 import subprocess
 import threading
@@ -12,6 +11,7 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from slurmflash.agent.guard import CRASHES, HEALTHY_S, die_with_parent
 from slurmflash.agent.job import Job
 from slurmflash.agent.main import say, say_closing
 from slurmflash.bundled import module_command
@@ -24,9 +24,6 @@ from slurmflash.store import open_store
 _POLL_S = 0.05
 _LOOK_S = 2
 _STRAGGLER_S = 20  # after the job has ended; the step of a node that was cut off may never end
-_CRASHES = 5  # of one agent, each within _HEALTHY_S of its start
-_HEALTHY_S = 60
-_PR_SET_PDEATHSIG = 1
 
 
 class Supervisor:
@@ -39,15 +36,15 @@ class Supervisor:
         self._running: dict[str, tuple[subprocess.Popen[bytes], float]] = {}
         self._statuses: dict[str, int] = {}
         self._crashes: Counter[str] = Counter()
-        self._signal = ""
+        self.signal = ""
         self._stop: Outcome | None = None
-        self._state: State | None = None
+        self.state: State | None = None
         self._look_now = threading.Event()
 
-    def run(self) -> int:
+    def run(self) -> Outcome:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:  # nohup
-                signal.signal(number, lambda number, _: setattr(self, "_signal", signal.Signals(number).name))
+                signal.signal(number, lambda number, _: setattr(self, "signal", signal.Signals(number).name))
         for name in self._prefixes:
             self._start(name)
         watcher = threading.Thread(target=self._watch, name="watch", daemon=True)
@@ -56,9 +53,9 @@ class Supervisor:
         while self._running and not (ended and time.monotonic() > ended + _STRAGGLER_S):
             time.sleep(_POLL_S)
             self._reap()
-            if self._signal and not self._stop:
-                self._halt(Outcome(status=Status.STOPPED, text=f"received {self._signal}"))
-            if self._state and self._state.phase is Phase.CLOSED:
+            if self.signal and not self._stop:
+                self._halt(Outcome(status=Status.STOPPED, text=f"received {self.signal}"))
+            if self.state and self.state.phase is Phase.CLOSED:
                 ended = ended or time.monotonic()
         while self._running:
             _, (process, _) = self._running.popitem()
@@ -66,20 +63,23 @@ class Supervisor:
         self._look_now.set()
         watcher.join(self._job.policy.dead_after)
         outcome = self._outcome()
-        say_closing(self._job, outcome, self._state)
-        return outcome.status
+        say_closing(self._job, outcome, self.state)
+        return outcome
 
     @property
     def _prefixes_are_steps(self) -> bool:
         return any(self._prefixes.values())
 
     def _start(self, name: str) -> None:
+        agent, slurm = module_command("slurmflash.agent"), self._job.config.slurm
+        if self._prefixes_are_steps:
+            agent = [*slurm.wrapper, slurm.python or agent[0], *agent[1:], "--guarded"]
         process = subprocess.Popen(
-            [*self._prefixes[name], *module_command("slurmflash.agent"), name],
+            [*self._prefixes[name], *agent, name],
             env=self._environment,
             stdin=subprocess.DEVNULL,
             start_new_session=True,  # a Ctrl-C that reached srun would kill its agent unsaved
-            preexec_fn=None if self._prefixes_are_steps else _die_with_parent,
+            preexec_fn=None if self._prefixes_are_steps else die_with_parent,
         )
         self._running[name] = (process, time.monotonic())
 
@@ -88,9 +88,9 @@ class Supervisor:
             if (status := process.poll()) is None:
                 continue
             self._statuses[name] = status
-            self._crashes[name] = 1 if time.monotonic() - since > _HEALTHY_S else self._crashes[name] + 1
-            over = self._signal or self._stop or (self._state and self._state.outcome)
-            if status not in tuple(Status) and not over and self._crashes[name] <= _CRASHES:
+            self._crashes[name] = 1 if time.monotonic() - since > HEALTHY_S else self._crashes[name] + 1
+            over = self.signal or self._stop or (self.state and self.state.outcome)
+            if status not in tuple(Status) and not over and self._crashes[name] <= CRASHES:
                 say(f"the agent on {name} died (status {status}); starting it again")
                 self._start(name)
                 continue
@@ -113,7 +113,7 @@ class Supervisor:
             last = not self._running
             with contextlib.suppress(SlurmflashError):
                 if (state := newest_state(self._store)) and state.launch.id == self._job.launch.id:
-                    self._state = state
+                    self.state = state
                     if self._stop and not state.outcome and self._prefixes_are_steps and not last:
                         propose(self._store, self._stopping)
             if last:
@@ -127,16 +127,9 @@ class Supervisor:
     def _outcome(self) -> Outcome:
         if self._stop and self._stop.status == Status.USAGE:
             return self._stop
-        if self._state and self._state.phase is Phase.CLOSED and self._state.outcome:
-            return self._state.outcome
+        if self.state and self.state.phase is Phase.CLOSED and self.state.outcome:
+            return self.state.outcome
         if self._stop:
             return self._stop
         statuses = ", ".join(f"{name}: {status}" for name, status in self._statuses.items())
         return Outcome(status=Status.FAILED, text=f"all agents ended before the job did (exit statuses: {statuses})")
-
-
-def _die_with_parent() -> None:
-    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-_libc = ctypes.CDLL(None)

@@ -4,10 +4,15 @@ import argparse
 import importlib.util
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from slurmflash.bundled import bundled
 from slurmflash.cli.common import Commands, command, settings_help
 from slurmflash.errors import UsageError
+
+if TYPE_CHECKING:
+    from slurmflash.config.schema import Config
+    from slurmflash.proc.command import Command
 
 _EXAMPLES = """
 slurmflash run worker.per_node=8 -- train.py --lr 3e-4     in a batch script: on all its nodes
@@ -25,6 +30,7 @@ def add_to(commands: Commands) -> None:
     run.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     run.add_argument("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
     run.add_argument("--example", action="store_true", help="without a script, run the bundled example")
+    run.add_argument("--submitted", help=argparse.SUPPRESS)
     run.set_defaults(handler=_run)
 
     path = command(
@@ -38,20 +44,21 @@ def _run(arguments: argparse.Namespace) -> int:
     from slurmflash.agent import launch
     from slurmflash.config.load import load
     from slurmflash.proc.command import parse
+    from slurmflash.slurm import arrays
     from slurmflash.slurm.allocation import Allocation
+    from slurmflash.slurm.submission import Submission
 
     settings, words = arguments.settings, arguments.script
     if stray := next((word for word in settings if "=" not in word), None):
         raise UsageError(f"expected KEY=VALUE, not {stray!r}; put -- before the script")
     example = arguments.example and not words
     script = parse([str(bundled(_BUNDLED["example"]))] if example else words, settings)
-    if script.kind == "module":
-        _check_module(script.target)
     allocation = Allocation.find(os.environ)
-    name = launch.default_run_name(script, allocation)
-    site = filter(None, [os.environ.get("SLURMFLASH_CONFIG")])
-    config = load(settings, files=[*site, *arguments.config], default_name=name)
-    job, prefixes = launch.plan(config, script, allocation)
+    submission = Submission.from_text(arguments.submitted) if arguments.submitted else None
+    name = launch.default_run_name(script, allocation, submission)
+    config = load(arrays.for_task(settings, allocation), files=with_site_file(arguments.config), default_name=name)
+    check_module(script, config)
+    job, prefixes = launch.plan(config, script, allocation, submission)
     if job.launch.reusable and job.policy.least > 1 and config.run.dir.endswith(name):
         raise UsageError(
             f"{job.policy.least} hosts can meet only in a run.dir that they share: set it, "
@@ -60,8 +67,15 @@ def _run(arguments: argparse.Namespace) -> int:
     return launch.start(job, prefixes, note="no script was given, so this is the bundled example" if example else "")
 
 
-def _check_module(name: str) -> None:
+def with_site_file(files: list[str]) -> list[str]:
+    return [*filter(None, [os.environ.get("SLURMFLASH_CONFIG")]), *files]
+
+
+def check_module(script: "Command", config: "Config") -> None:
     """Only the top-level package, as looking any deeper would run it."""
+    slurm, name = config.slurm, script.target
+    if script.kind != "module" or slurm.wrapper or slurm.python or "--container" in " ".join(slurm.srun_args):
+        return  # a container has modules of its own
     sys.path.insert(0, os.getcwd())
     try:
         found = name.partition(".")[0] and importlib.util.find_spec(name.partition(".")[0])

@@ -20,6 +20,10 @@ class Allocation:
     step: str | None  # set inside a step that srun started
     step_nodes: tuple[str, ...]
     step_tasks: int
+    task: str = ""  # in an array
+    batch: bool = False  # else from salloc or srun
+    start: int | None = None  # in the environment since Slurm 23.02, as is...
+    end: int | None = None
 
     @classmethod
     def find(cls, env: Mapping[str, str]) -> "Allocation | None":
@@ -38,6 +42,10 @@ class Allocation:
             step=step if step and 0 <= int(step) < _FIRST_SPECIAL_STEP else None,
             step_nodes=expand_hosts(env.get("SLURM_STEP_NODELIST", "")),
             step_tasks=int(env.get("SLURM_STEP_NUM_TASKS", 0)),
+            task=env.get("SLURM_ARRAY_TASK_ID", ""),
+            batch=env.get("ENVIRONMENT") == "BATCH",
+            start=int(env.get("SLURM_JOB_START_TIME", 0)) or None,
+            end=int(env.get("SLURM_JOB_END_TIME", 0)) or None,
         )
 
     @property

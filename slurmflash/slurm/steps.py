@@ -1,7 +1,11 @@
 """One job step for each node. A single step over all nodes would die with any one of them."""
 
+import contextlib
 import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
 
 from slurmflash.errors import UsageError
 from slurmflash.slurm.allocation import Allocation
@@ -44,3 +48,13 @@ def step_commands(allocation: Allocation, extra: Sequence[str]) -> dict[str, lis
 
 def step_environment(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name not in _WHOLE_JOB}
+
+
+def batch_script() -> str:
+    """The text of the script that runs this process, if it can be found. Slurm shows few of a job's options."""
+    with contextlib.suppress(psutil.Error, OSError):
+        for process in psutil.Process().parents():
+            for word in process.cmdline()[:3]:
+                if word.endswith("/slurm_script"):
+                    return Path(word).read_text(errors="replace")
+    return ""

@@ -1,0 +1,144 @@
+"""Stands in for the batch script when its host is lost: `python -m slurmflash.agent.deputy PLACE OUTPUT`.
+
+Slurm then keeps the job running with no script. A deputy acts while all stewards before it are silent. It
+minds the time limit, keeps the job's output going, and at the end requeues the job or gives its nodes back.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+from slurmflash.agent import story
+from slurmflash.agent.batch import Voice
+from slurmflash.agent.job import Job
+from slurmflash.agent.main import say, say_closing
+from slurmflash.agent.node import default_name
+from slurmflash.agent.sequel import Sequel
+from slurmflash.agent.steward import Steward, beat_key
+from slurmflash.config.schema import parse_ranks
+from slurmflash.errors import SlurmflashError, Status
+from slurmflash.rendezvous.records import BEATS, Outcome, Phase, State
+from slurmflash.slurm.allocation import Allocation
+from slurmflash.slurm.commands import SlurmError
+from slurmflash.store import open_store
+
+_LAST_WORDS_S = 2  # for the agents to free their memory and finish their logs
+_MOST_OUTPUT = 1 << 20  # at one look
+
+
+class Pulse:
+    """How long some heartbeats have stood still, counting only while they could be read."""
+
+    def __init__(self, longest_gap: float) -> None:
+        self._longest_gap = longest_gap
+        self._beats: object = None
+        self._changed = self._looked = time.monotonic()
+
+    def silence(self, beats: object, now: float) -> float:
+        if beats != self._beats or now - self._looked > self._longest_gap:
+            self._beats, self._changed = beats, now
+        self._looked = now
+        return now - self._changed
+
+
+class Deputy:
+    def __init__(self, job: Job, allocation: Allocation, place: int, output: str) -> None:
+        self._job = job
+        self._place = place
+        self._output = output
+        self._voice = Voice(job)
+        self._steward = Steward(job, allocation, self._voice.emit, place)
+        self._store = self._steward.store
+        self._seniors, self._agents = (Pulse(max(job.policy.dead_after / 2, 3 * job.policy.tick)) for _ in range(2))
+        self._told = -1
+        self._followed: dict[int, int] = {}  # for each attempt, how much of rank 0's log has been copied
+        self._signalled = False
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+        steward, outcome = self._steward, None
+        steward.start()
+        while not outcome:
+            time.sleep(self._job.policy.tick)
+            with contextlib.suppress(SlurmflashError, OSError):
+                outcome = self._look()
+            if self._signalled and not steward.acting:
+                return
+        time.sleep(_LAST_WORDS_S)
+        with contextlib.suppress(SlurmflashError, OSError):
+            self._relay(steward.state)
+        say_closing(self._job, outcome, steward.state)
+        if not Sequel(steward).conclude(outcome, steward.state, signalled=self._signalled):
+            label = steward.allocation.label
+            text = f"giving the nodes back. Without its batch script, job {label} can only end as CANCELLED"
+            self._voice.emit("release", text, status=outcome.status)
+            try:
+                steward.slurm.insist(lambda: steward.slurm.call("scancel", label))
+            except SlurmError as error:
+                self._voice.emit("warning", f"{error}; the nodes stay idle until you run `scancel {label}`")
+        self._voice.events.close()
+
+    def _look(self) -> Outcome | None:
+        steward, dead_after = self._steward, self._job.policy.dead_after
+        beats = [self._store.get(beat_key(self._job, place)) for place in range(self._place)]
+        was_acting, steward.acting = steward.acting, self._seniors.silence(beats, time.monotonic()) >= dead_after
+        if not steward.acting:
+            return None
+        if not was_acting:
+            self._take_over()
+        state = steward.state
+        self._relay(state)
+        if state and state.phase is Phase.CLOSED:
+            return state.outcome
+        if self._agents_silence(state) > 2 * dead_after:
+            text = f"the batch host is lost, and no agent has been heard for {2 * dead_after:g} s"
+            return Outcome(status=Status.FAILED, text=text, resumable=True)
+        return None
+
+    def _agents_silence(self, state: State | None) -> float:
+        # Survivors drop a dead member from the state, so a few members stand for all.
+        known = [*state.members[:8], *state.spares[:8]] if state and state.training else []
+        names = [member.id for member in known] or list(self._store.list(BEATS))
+        return self._agents.silence([self._store.get(f"{BEATS}/{name}") for name in names], time.monotonic())
+
+    def _take_over(self) -> None:
+        with contextlib.suppress(OSError):  # the events and logs tell it too
+            descriptor = os.open(self._output, os.O_WRONLY | os.O_APPEND)
+            os.dup2(descriptor, 1)
+            os.close(descriptor)
+        logs = self._job.config.log.dir or f"{self._job.config.run.dir}/logs"
+        text = f"the batch host is silent, so {default_name()} looks after the job. All ranks' output is in {logs}"
+        self._voice.emit("takeover", text)
+
+    def _relay(self, state: State | None) -> None:
+        """The agents' console went through the batch host. The job's news and rank 0's output go on from here."""
+        if not state:
+            return
+        if state.seq != self._told and (text := story.news(state)):
+            say(text)
+        self._told, config = state.seq, self._job.config
+        ranks = parse_ranks(config.log.ranks)
+        if state.attempt < 0 or not (ranks is None or any(0 in span for span in ranks)):
+            return
+        folder = os.path.abspath(config.log.dir) if config.log.dir else f"{config.run.dir}/logs"
+        if folder.startswith("s3://"):  # which has the files only after each attempt
+            return
+        start = self._followed.get(state.attempt, 0)
+        data = open_store(folder, retry_for=0).get(f"attempt-{state.attempt}/rank-0.log", start, _MOST_OUTPUT) or b""
+        whole = data if len(data) == _MOST_OUTPUT else data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
+        self._followed = {state.attempt: start + len(whole)}
+        sys.stdout.buffer.write(b"".join(b"[rank 0] %s\n" % line for line in whole.splitlines()))
+        sys.stdout.buffer.flush()
+
+
+def main() -> None:
+    allocation = Allocation.find(os.environ)
+    assert allocation
+    Deputy(Job.from_environment(), allocation, int(sys.argv[1]), sys.argv[2]).run()
+    os._exit(0)  # threads may be stuck in storage that hangs
+
+
+if __name__ == "__main__":
+    main()

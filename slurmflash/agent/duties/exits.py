@@ -1,0 +1,57 @@
+"""What a script's exit means: `worker.fatal_exit_codes`, and `run.done_file`."""
+
+import threading
+
+from slurmflash.agent.crew import Crew
+from slurmflash.agent.duties import Duty
+from slurmflash.agent.job import Job
+from slurmflash.agent.node import Node
+from slurmflash.config.values import location
+from slurmflash.errors import SlurmflashError, Status
+from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.records import Cause, Outcome, State
+from slurmflash.store import open_store
+from slurmflash.store.records import printable
+
+
+class Exits(Duty):
+    def __init__(self, job: Job, node: Node) -> None:
+        self._node = node
+        self._fatal = {f"exit status {code}" for code in job.config.worker.fatal_exit_codes}
+        self._done_file = job.config.run.done_file and location("run.done_file", job.config.run.done_file)
+        self._crew: Crew | None = None
+        self._wish: Wish | None = None
+        self._looked = self._found = -1  # generations
+
+    def poll(self, state: State, crew: Crew | None) -> Wish | None:
+        self._crew = crew or self._crew  # a worker may exit just as its crew is dismissed
+        for worker in self._crew.workers if self._crew and not self._wish else ():
+            if (failure := worker.failure) and failure.summary in self._fatal:
+                outcome = Outcome(status=Status.FAILED, text=f"{failure}, which is in worker.fatal_exit_codes")
+                cause = Cause(kind="failure", text=str(failure), failure=failure)
+                self._wish = Wish(generation=failure.generation, cause=cause, now=True, outcome=outcome)
+        return self._wish
+
+    def may_finish(self, state: State) -> bool:
+        if self._done_file and self._looked != state.generation:
+            self._looked = state.generation
+            threading.Thread(target=self._look, args=(state.generation,), daemon=True).start()
+        return not self._done_file or self._found == state.generation
+
+    def _look(self, generation: int) -> None:
+        folder, _, name = self._done_file.rpartition("/")
+        try:  # by listing, which NFS answers without delay
+            missing = "" if name in open_store(folder or "/").list() else f"{self._done_file} does not exist"
+        except SlurmflashError as error:
+            missing = str(error)
+        if missing:
+            text = printable(f"the script exited with 0, but it was interrupted: {missing} (run.done_file)")
+            outcome = Outcome(status=Status.STOPPED, text=text, resumable=True)
+            self._wish = Wish(generation=generation, cause=Cause(kind="stop", text=text), now=True, outcome=outcome)
+        else:
+            self._found = generation
+        self._node.wake()
+
+
+def create(job: Job, node: Node) -> Duty | None:
+    return Exits(job, node) if job.config.run.done_file or job.config.worker.fatal_exit_codes else None

@@ -1,0 +1,98 @@
+"""Under Slurm: measures the run's pace for the steward, and is the steward where the user's own srun starts us."""
+
+import collections
+import os
+import threading
+import time
+from typing import Any
+
+from msgspec.structs import replace
+
+from slurmflash.agent.crew import Crew
+from slurmflash.agent.duties import Duty
+from slurmflash.agent.job import Job
+from slurmflash.agent.node import Node
+from slurmflash.agent.sequel import Sequel
+from slurmflash.agent.steward import Steward, read_pace
+from slurmflash.errors import SlurmflashError
+from slurmflash.rendezvous.records import Phase, State
+from slurmflash.slurm.allocation import Allocation
+from slurmflash.slurm.timing import PACE, Pace
+from slurmflash.store.records import encode
+
+_RECENT = 8
+_WORTH_WRITING = 1.2
+_RETRY_S = 5
+_CLOSE_S = 2
+
+
+class SlurmDuty(Duty):
+    def __init__(self, job: Job, node: Node) -> None:
+        self._node = node
+        self._pace = Pace()
+        self._persists: collections.deque[float] = collections.deque(maxlen=_RECENT)
+        self._save: tuple[int, int | None, float | None] = (-1, None, None)  # generation, step, and since when
+        self._news = threading.Event()
+        self._writing = threading.Lock()
+        self._emit, node.keeper.emit = node.keeper.emit, self._overhear
+        threading.Thread(target=self._write, name="pace", daemon=True).start()
+        self._steward = None
+        allocation = None if job.supervised else Allocation.find(os.environ)
+        if allocation and node.me.name == job.policy.expected[0]:
+            self._steward = Steward(job, allocation, node.console.emit)
+            self._steward.start()
+
+    def poll(self, state: State, crew: Crew | None) -> None:
+        if not crew or not state.training or state.members[0] != self._node.me:
+            return
+        keeper, now = self._node.keeper, time.monotonic()
+        generation, step, since = self._save
+        if generation != crew.generation:
+            self._save = (crew.generation, keeper.highest_step, None)
+        elif step != keeper.highest_step:
+            self._save = (generation, keeper.highest_step, now)
+            if since and now - since > _WORTH_WRITING * (self._pace.save_gap_s or 0):
+                self._note(save_gap_s=now - since)
+        if keeper.asked and not self._pace.listens:
+            self._note(listens=True)
+
+    def close(self, state: State | None) -> None:
+        deadline = time.monotonic() + _CLOSE_S  # the last persist may be the only one that was measured
+        while (self._news.is_set() or self._writing.locked()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if self._steward and state and state.phase is Phase.CLOSED and state.outcome:
+            # A step on some of the nodes may have neighbours, which a requeue would end.
+            if set(self._steward.allocation.nodes) == set(state.policy.expected):
+                Sequel(self._steward).conclude(state.outcome, state)
+
+    def _overhear(self, kind: str, text: str = "", /, **fields: Any) -> None:
+        self._emit(kind, text, **fields)
+        if kind == "commit":
+            self._persists.append(fields["seconds"])
+            slowest, known = max(self._persists.copy()), self._pace.persist_s or 0
+            if not known / _WORTH_WRITING <= slowest <= known:
+                self._note(persist_s=slowest)
+
+    def _note(self, **measured: Any) -> None:
+        self._pace = replace(self._pace, **measured)
+        self._news.set()
+
+    def _write(self) -> None:
+        while self._news.wait():
+            try:
+                with self._writing:
+                    self._news.clear()
+                    new, old = self._pace, read_pace(self._node.store)
+                    merged = Pace(
+                        persist_s=new.persist_s or old.persist_s,
+                        save_gap_s=new.save_gap_s or old.save_gap_s,
+                        listens=new.listens or old.listens,
+                    )
+                    self._node.store.put(PACE, encode(merged))
+            except SlurmflashError:
+                time.sleep(_RETRY_S)
+                self._news.set()
+
+
+def create(job: Job, node: Node) -> Duty | None:
+    return SlurmDuty(job, node) if job.launch.series else None

@@ -1,0 +1,125 @@
+"""`slurmflash submit`: checks a job, and queues it with the bundled batch script."""
+
+import argparse
+import contextlib
+import os
+import re
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from slurmflash.cli.common import Commands, command
+from slurmflash.errors import SlurmflashError, UsageError
+
+if TYPE_CHECKING:
+    from slurmflash.config.schema import Config
+
+_USAGE = "slurmflash submit [SBATCH OPTIONS] [--config FILE] [KEY=VALUE ...] -- SCRIPT|-m MODULE|PROGRAM [ARGS ...]"
+_EXAMPLES = """
+slurmflash submit -N4 -t 4:00:00 --gpus-per-node=8 -- train.py --lr 3e-4
+slurmflash submit -N5 nodes.spares=1 run.dir=/shared/a -- train.py
+slurmflash submit -N2 --array=0-3 run.dir=/shared/sweep-%a -- train.py
+"""
+
+
+def add_to(commands: Commands) -> None:
+    # With no prefix for options of its own, the parser hands over sbatch's as they are.
+    summary = "check a job and queue it on Slurm"
+    parser = command(commands, "submit", summary, _EXAMPLES, usage=_USAGE, prefix_chars="\0", add_help=False)
+    parser.add_argument("words", nargs="*", help=argparse.SUPPRESS)
+    parser.set_defaults(handler=_submit, show_help=parser.print_help)
+
+
+def sort_words(words: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+    """sbatch's options, settings files, and settings."""
+    options: list[str] = []
+    files: list[str] = []
+    settings: list[str] = []
+    rest, open_option = iter(words), False
+    for word in rest:
+        if word.partition("=")[0] == "--config":
+            files.append(word.partition("=")[2] or next(rest, ""))
+        elif word.startswith("-") or (open_option and not re.match(r"\+*[a-z_]+\.[\w.]+=", word)):
+            options.append(word)
+        else:
+            settings.append(word)
+        open_option = word != "--config" and bool(re.fullmatch(r"--[\w-]+|-\w", word))
+    return options, files, settings
+
+
+def _submit(arguments: argparse.Namespace) -> int:
+    from slurmflash.cli.run import check_module, with_site_file
+    from slurmflash.config.bounds import bounds
+    from slurmflash.config.load import load
+    from slurmflash.proc.command import parse
+    from slurmflash.slurm.submission import Submission, option
+
+    if {"-h", "--help"} & set(arguments.words):
+        arguments.show_help()
+        return 0
+    if not arguments.script:
+        raise UsageError(f"no script given; the form is: {_USAGE}")
+    options, files, settings = sort_words(arguments.words)
+    if not os.path.isdir(folder := option(options, "--chdir", "-D") or "."):
+        raise UsageError(f"--chdir: there is no folder {folder}")
+    with contextlib.chdir(folder):
+        config = load(settings, files=with_site_file(files))
+        script = parse(arguments.script, settings)
+        check_module(script, config)
+        if script.kind == "script" and not config.slurm.python:  # whose grammar may be another
+            _check_syntax(script.target)
+    sizes = [int(size) for size in re.findall(r"\d+", option(options, "--nodes", "-N"))]
+    bounds(config.nodes, config.nodes.local or max(sizes, default=None))
+    if option(options, "--array", "-a"):
+        given = dict(word.partition("=")[::2] for word in settings)
+        if key := next((k for k in ("run.dir", "run.name", "ckpt.dir") if "%a" not in given.get(k, "%a")), None):
+            raise UsageError(
+                f"all tasks of the array would share {key}; give each its own, as in {key}={given[key]}-%a"
+            )
+    submission = Submission(
+        options=(f"--job-name={script.name}", *options),
+        words=(*(f"--config={file}" for file in files), *settings, "--", *arguments.script),
+        folder=os.getcwd(),
+        python=sys.executable,
+        excluded=_exclusions(config, options, min(sizes, default=1)),
+    )
+    try:
+        return subprocess.run(submission.command(), check=False).returncode  # with --wait, for as long as the job
+    except OSError as error:
+        raise UsageError(f"cannot run sbatch: {error.strerror}; without Slurm, use `slurmflash run`") from None
+
+
+def _check_syntax(path: str) -> None:
+    try:
+        with open(path, "rb") as file:
+            compile(file.read(), path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"{path} is not valid Python: {error}") from None
+
+
+def _exclusions(config: "Config", options: Sequence[str], size: int) -> tuple[str, ...]:
+    from slurmflash.slurm.allocation import expand_hosts
+    from slurmflash.slurm.commands import Slurm
+    from slurmflash.slurm.memory import Memory
+    from slurmflash.slurm.requeue import affordable
+    from slurmflash.slurm.submission import option
+
+    def say(text: str) -> None:
+        print(f"slurmflash: {text}", file=sys.stderr)
+
+    slurm, memory = Slurm(config.slurm.command_timeout, say), Memory(config.slurm.nodes_dir)
+    try:
+        if not memory.recall():
+            return ()
+        reasons = {bad.node: bad.reason for bad in memory.recall(slurm.insist(slurm.cluster))}
+        usable = slurm.insist(lambda: slurm.nodes(option(options, "--partition", "-p")))
+    except SlurmflashError as error:
+        say(f"warning: no node is excluded: {error}")
+        return ()
+    usable -= set(expand_hosts(option(options, "--exclude", "-x")))
+    excluded = affordable(reasons, usable, expand_hosts(option(options, "--nodelist", "-w")), size)
+    for name in sorted(usable & reasons.keys()):
+        verb = "excluding" if name in excluded else "warning: the job cannot do without"
+        say(f"{verb} {name} ({reasons[name]})")
+    return tuple(excluded)
