@@ -25,6 +25,7 @@ from slurmflash.slurm.commands import SlurmError
 from slurmflash.store import open_store
 
 _LAST_WORDS_S = 2  # for the agents to free their memory and finish their logs
+_OVERLAP = 4096
 _MOST_OUTPUT = 1 << 20  # at one look
 
 
@@ -125,8 +126,11 @@ class Deputy:
         folder = os.path.abspath(config.log.dir) if config.log.dir else f"{config.run.dir}/logs"
         if folder.startswith("s3://"):  # which has the files only after each attempt
             return
+        logs = open_store(f"{folder}/attempt-{state.attempt}", retry_for=0)
+        if not self._followed:  # most of it has been shown
+            self._followed[state.attempt] = max(0, logs.list(sizes=True).get("rank-0.log", 0) - _OVERLAP)
         start = self._followed.get(state.attempt, 0)
-        data = open_store(folder, retry_for=0).get(f"attempt-{state.attempt}/rank-0.log", start, _MOST_OUTPUT) or b""
+        data = logs.get("rank-0.log", start, _MOST_OUTPUT) or b""
         whole = data if len(data) == _MOST_OUTPUT else data[: max(data.rfind(b"\n"), data.rfind(b"\r")) + 1]
         self._followed = {state.attempt: start + len(whole)}
         sys.stdout.buffer.write(b"".join(b"[rank 0] %s\n" % line for line in whole.splitlines()))

@@ -39,7 +39,9 @@ class Sequel:
             return False
         try:
             info = self._slurm.insist(lambda: self._slurm.job(self._label))
-            return self._go_on(info, state, outcome.text, self._exclusions(info, state.lost if state else ()))
+            # Nodes that left although Slurm thinks well of them would be the first that it offers again.
+            lost = [name for name in state.lost if name in info.nodes] if state else []
+            return self._go_on(info, state, outcome.text, self._exclusions(info, lost))
         except SlurmflashError as error:
             return self._decline(str(error))
 
@@ -98,9 +100,10 @@ class Sequel:
         self._emit("requeue", f"job {self._label} is requeued ({cost}){without}", job=self._label, **fields)
         if (wanted := users | {*excluded}) != set(info.excluded):
             try:
-                self._slurm.insist(lambda: self._slurm.exclude(self._label, wanted))
+                # Few tries, as the nodes wait for us. Slurm 22.05 may refuse them all if the job has lost a node.
+                self._slurm.insist(lambda: self._slurm.exclude(self._label, wanted), tries=2)
             except SlurmError as error:
-                self._emit("warning", f"{error}; the next allocation may have bad nodes")
+                self._emit("warning", f"{error}; the next allocation will be checked for bad nodes")
         return True
 
     def _requeue(self) -> bool:

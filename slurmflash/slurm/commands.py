@@ -98,12 +98,12 @@ class Slurm:
             raise (SlurmRefused if _FINAL.search(why) else SlurmError)(f"`{name}` failed: {why}")
         return done.stdout.decode(errors="replace")
 
-    def insist(self, request: Callable[[], T]) -> T:
+    def insist(self, request: Callable[[], T], tries: int = _TRIES) -> T:
         """Tries again, and says so each time."""
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception(lambda error: type(error) is SlurmError),
             wait=tenacity.wait_exponential(),
-            stop=tenacity.stop_after_attempt(_TRIES),
+            stop=tenacity.stop_after_attempt(tries),
             before_sleep=lambda tried: self._warn(f"{tried.outcome and tried.outcome.exception()}; trying again"),
             reraise=True,
         )(request)

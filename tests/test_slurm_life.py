@@ -1,0 +1,260 @@
+"""A job's whole life on a real Slurm: time limits, preemption, requeues, lost hosts and bad nodes.
+
+A requeue takes 11 to 35 s and a time limit a minute, so independent jobs run side by side.
+"""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from harness import ROOT, SCRIPTS, SLURMFLASH, until
+from harness.cluster import SlurmJob
+from harness.faults import small_example
+from harness.jobs import cli, committed_steps
+
+from slurmflash.rendezvous import rules
+from slurmflash.rendezvous.driver import propose
+from slurmflash.rendezvous.records import Cause
+from slurmflash.store import open_store
+
+pytestmark = pytest.mark.cluster
+QUICK = ["worker.per_node=1", "rdzv.dead_after=6", "slurm.poll=2"]
+BARRED = {"n1": "faulty: its matrix product was wrong"}
+NO_SLURM = "slurm.wrapper=env PATH=/nonexistent"  # as in a container without Slurm's commands
+# Exits with 0 and work left, except in its second attempt.
+TWICE = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT = 0 ] || : >"$SLURMFLASH_RUN_DIR/done"']
+
+
+class Gate:
+    """Where scripts/gated.py waits. The folder is common to all nodes, and not cached."""
+
+    def __init__(self, path, step):
+        self.path = path
+        self.script = [SCRIPTS / "gated.py", path]
+        self.move(step)
+
+    def move(self, step):
+        self.path.with_suffix(".new").write_text(str(step))
+        self.path.with_suffix(".new").rename(self.path)
+
+
+def submit(cluster, options, *words, run_dir=None, folder=None):
+    folder = folder or cluster.folder()
+    settings = [f"run.dir={run_dir}"] if run_dir else []
+    answer = cluster.command(*SLURMFLASH, "submit", "--parsable", *options.split(), *settings, *words, cwd=folder)
+    return SlurmJob(cluster, answer.strip(), folder / f"slurm-{answer.strip()}.out", run_dir)
+
+
+def resumed(job):
+    return [(event["step"], event["source"]) for event in job.events("restore") if event["rank"] == 0]
+
+
+def kill_on(cluster, node, pid):
+    cluster.control("exec", node, "kill", "-KILL", str(pid))
+
+
+def wait_for_end(job, status, requeues):
+    job.wait(status)
+    assert job.field("Restarts") == str(requeues), job.console
+    return job
+
+
+def test_one_job_outlives_a_kill_a_lost_node_preemption_and_a_time_limit(cluster, machine, tmp_path):
+    gate, folder = Gate(tmp_path / "gate", 3), cluster.folder()
+    example, same = small_example(folder, 20), "worker.env.OMP_NUM_THREADS=1"
+    # The commit must take longer than Slurm's signals take to reach srun and the steps.
+    slow = f"{NO_SLURM} PYTHONPATH={SCRIPTS / 'slow_storage'}:{ROOT} SLOW_STORAGE_S=2"
+    settings = [*QUICK, same, slow, "nodes.spares=1", "slurm.margin=10m"]
+    job = submit(cluster, "-N4 -t 60", *settings, "--", *gate.script, *example, folder=folder)
+    job.run_dir = str(folder / f"runs/gated-{job.id}")
+    job.expect(r"attempt 0 of run \w+ holds at 3")
+    kill_on(cluster, "n3", job.worker_pid(2))
+    job.expect(r"attempt 1 of run \w+ holds at 3")
+    gate.move(7)
+    job.expect("holds at 7")
+    cluster.kill("n2")
+    job.expect("lost n2; attempt 2: 3 ranks on n1, n4, n3")
+    job.expect(r"attempt 2 of run \w+ holds at 7")
+    gate.move(11)
+    job.expect("holds at 11")
+    until(lambda: "down" in cluster.states()["n2"], "Slurm to miss n2")
+
+    cluster.command("sbatch", "-p", "urgent", "-N3", "--exclusive", "-o", os.devnull, "--wrap", "true")
+    job.expect(rf"job {job.id} is requeued \(by Slurm\)")
+    assert committed_steps(job.run_dir)[-1] == 11, "saved to memory only, by a loop that never saved again"
+    undisturbed = machine.run("nodes.local=3", *QUICK, same, "--", *example).wait().weights
+    gate.move(14)
+    job.expect("holds at 14", timeout=120)
+
+    cluster.command("scontrol", "update", f"JobId={job.id}", "TimeLimit=10")  # which leaves less than the margin
+    job.expect(rf"job {job.id} is requeued \(1 of 50\)")
+    cluster.command("scontrol", "update", f"JobId={job.id}", "TimeLimit=60")
+    assert job.find(r"job stopped: the time limit is \d+ s away")
+    gate.move(99)
+    assert wait_for_end(job, 0, requeues=2).field("JobState") == "COMPLETED"
+    assert job.weights == undisturbed
+    assert resumed(job)[-2:] == [(11, "storage"), (14, "storage")]
+    assert len(set(job.find(r"of run (\w+) holds"))) == 1, "one run id"
+    assert len(list(Path(job.run_dir).glob("logs/attempt-*/rank-0.log"))) == 5
+    assert cli("nodes", "--json").stdout == "[]\n", "no node is blamed"
+    assert cluster.leftovers() == {}
+
+
+def unreliable_scontrol(folder):
+    """Its first call hangs, and its first requeue fails."""
+    (folder / "bin").mkdir()
+    (folder / "bin/scontrol").write_text(
+        f"#!/bin/sh\nmkdir {folder}/hung 2>/dev/null && exec sleep 60\n"
+        f'[ "$1" = requeue ] && mkdir {folder}/failed 2>/dev/null && echo "Socket timed out" >&2 && exit 1\n'
+        f'exec {shutil.which("scontrol")} "$@"\n'
+    )
+    (folder / "bin/scontrol").chmod(0o755)
+    return {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
+
+
+def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
+    folder = cluster.folder()
+    words = [*QUICK, "slurm.command_timeout=3", "--", SCRIPTS / "endless.py"]
+    env = unreliable_scontrol(tmp_path)
+    long = cluster.sbatch(folder, "-N1 -t 1 --array=1", *words, run_dir=folder / "task-%a", env=env)
+    array = cluster.sbatch(
+        folder, "-N1 --array=2,3", *QUICK, "run.done_file=done-%a", "slurm.max_requeues=1", "--", "true", run_dir=""
+    )
+    (folder / "done-3").touch()
+    idle = cluster.sbatch(
+        cluster.folder(), "-N1 -t 5", *QUICK, "slurm.margin=5m", "slurm.max_idle=2", "--", "sleep", "600"
+    )
+    run = cluster.folder() / "run"
+    chain = submit(cluster, "-N1 --no-requeue", *QUICK, f"run.done_file={run}/done", "--", *TWICE, run_dir=run)
+    slow_to_stop = ["/bin/sh", "-c", 'trap "exit 0" TERM; echo up; sleep 600 & wait']
+    cancelled = cluster.sbatch(cluster.folder(), "-N1 -t 60", *QUICK, "slurm.margin=10m", "--", *slow_to_stop)
+    shared = cluster.sbatch(cluster.folder(), "-N1 --array=0-1%1", *QUICK, "--", "true")
+
+    def task(job, number, run_dir=""):
+        return SlurmJob(cluster, f"{job.id}_{number}", job.output.with_name(f"slurm-{job.id}_{number}.out"), run_dir)
+
+    # scancel wins, even over a stop that is under way and would requeue.
+    cancelled.expect(r"\[rank 0\] up")
+    cluster.command("scontrol", "update", f"JobId={cancelled.id}", "TimeLimit=13")
+    cancelled.expect("the time limit is .* away; the workers stop at their next save")
+    cluster.command("scancel", cancelled.id)
+    assert wait_for_end(cancelled, 3, requeues=0).find("is not requeued: it was cancelled")
+
+    successor = chain.wait(3).expect(r"does not let this job requeue, so job (\d+) goes on \(1 of 50\)")[0]
+    assert chain.find("exited with 0, but it was interrupted")
+    SlurmJob(cluster, successor, chain.output.with_name(f"slurm-{successor}.out"), run).wait().expect("attempt 1")
+
+    assert wait_for_end(idle, 3, requeues=1).find("is not requeued: it saved no new step in 2 allocations in a row")
+    assert wait_for_end(task(array, 2), 3, requeues=1).find("is not requeued: it has used its 1 requeues")
+    wait_for_end(task(array, 3), 0, requeues=0)
+    assert {path.name for path in (folder / "runs").iterdir()} == {f"true-{array.id}_2", f"true-{array.id}_3"}
+    task(shared, 0).wait()
+    assert task(shared, 1).wait(2).find("belongs to another task of job array")
+
+    # Slurm's own clock, with the default margin: every step is taken once.
+    long = wait_for_end(task(long, 1, folder / "task-1"), 0, requeues=1)
+    steps = [int(step) for step in long.find(r"task 1 saves (\d+)")]
+    assert steps == list(range(1, len(steps) + 1))
+    assert resumed(long) == [(len(steps) - 5, "storage")]
+    assert long.find("the time limit is .* away; the workers stop at their next save")
+    assert long.find("`scontrol show` did not answer in 3 s") and long.find("requeue` failed: Socket timed out")
+    assert json.loads((folder / "task-1/slurm/pace.json").read_text())["persist_s"] > 0
+    assert cluster.leftovers() == {}
+
+
+def test_jobs_go_on_end_and_requeue_without_their_batch_hosts(cluster, tmp_path):
+    def start(name, options, *settings):
+        gate = Gate(tmp_path / name, 2)
+        script = [*gate.script, SCRIPTS / "counter.py", "9", "0", "2"]
+        return gate, cluster.sbatch(cluster.folder(), options, *QUICK, NO_SLURM, *settings, "--", *script)
+
+    gate, job = start("ends", "-N3 -w n1,n2,n3", "nodes.min=2")
+    small_gate, small = start("requeues", "-N2")
+    for each, host in ((job, "n1"), (small, "n4")):
+        each.expect("holds at 2")
+        each.expect("committed step 2")
+        assert each.field("BatchHost") == host
+    cluster.kill("n1")
+    cluster.kill("n4")
+
+    job.expect("the batch host is silent, so n3 looks after the job")
+    job.expect(r"attempt 1 of run \w+ holds at 2")
+    (tmp_path / "ends.chatty").touch()  # more than the dead srun's buffers take
+    gate.move(5)
+    job.expect(r"attempt 1 of run \w+ holds at 5")
+    (tmp_path / "ends.chatty").unlink()
+    kill_on(cluster, "n2", job.agent_pid("n2"))
+    job.expect(r"attempt 2 of run \w+ holds at 5")
+    assert resumed(job)[-1] == (5, "memory")
+    gate.move(99)
+    job.expect("job finished: all workers finished")
+    until(lambda: job.field("JobState") == "CANCELLED", lambda: f"the nodes to be given back: {job.console[-2000:]}")
+    assert committed_steps(job.run_dir)[-1] == 9
+
+    small.expect(r"only 1 of the 2 nodes needed \(nodes.min\) are left; out: n4 \(down\)")
+    small.expect(rf"job {small.id} is requeued \(1 of 50\)")
+    small_gate.move(99)
+    assert wait_for_end(small, 0, requeues=1).field("JobState") == "COMPLETED"
+    assert committed_steps(small.run_dir)[-1] == 9
+    assert cluster.leftovers() == {}
+
+
+def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
+    script = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT != 0 ] || exec sleep 600']
+    job = cluster.sbatch(cluster.folder(), "-N2 -x n5", *QUICK, "--", *script)
+    job.expect("on n1")
+
+    def bar(state):  # as a node check does
+        return rules.follow(state, rules.Phase.FORMING, cause=Cause(kind="resize", text="check"), barred=BARRED)
+
+    propose(open_store(job.run_dir), bar)
+    job.expect(r"is requeued \(1 of 50\), without n1")
+    (bad,) = json.loads(cli("nodes", "--json").stdout)
+    assert (bad["node"], bad["reason"], bad["until"] - bad["since"]) == ("n1", BARRED["n1"], 86400)
+
+    where = ["--", "/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"']
+    until(lambda: cluster.states()["n1"] == "idle", "n1 to be the first free node")
+    plain = cluster.sbatch(cluster.folder(), "-N1", *QUICK, *where)
+    plain.expect("remembered as bad: n1 .*; asking for other nodes")
+    submitted = submit(cluster, "-N1 -x n2", *QUICK, *where)
+    assert submitted.wait().field("ExcNodeList") == "n[1-2]"
+    elastic = cluster.sbatch(cluster.folder(), "-N2 -w n1", *QUICK, "nodes.min=1", *where).wait()
+    assert len(elastic.find(r"\] on n[2-5]")) == 1 and not elastic.find(r"\] on n1")
+    insisting = cluster.sbatch(cluster.folder(), "-N1 -w n1", *QUICK, *where).wait()
+    assert insisting.find("using n1 all the same") and insisting.find(r"\] on n1")
+
+    assert not wait_for_end(plain, 0, requeues=1).find(r"\] on n1")
+    assert wait_for_end(job, 0, requeues=1).field("ExcNodeList") == "n[1,5]"
+    assert len(job.find(r"\] on n1")) == 1
+    assert cli("nodes", "--forgive", "n1").stdout.startswith("forgave n1\n")
+    assert submit(cluster, "-N1", *QUICK, *where).wait().field("ExcNodeList") == "(null)"
+
+
+def test_other_ways_to_start_and_a_site_of_its_own(cluster, tmp_path):
+    def own_script(options, line, env=None):
+        folder = cluster.folder()
+        (folder / "own.sbatch").write_text(f"#!/bin/bash\n{line}\n")
+        return cluster.sbatch(folder, options, script=folder / "own.sbatch", run_dir="", env=env)
+
+    run = f"{sys.executable} -m slurmflash run run.dir=run {' '.join(QUICK)}"
+    twice = "run.done_file=run/done -- /bin/sh -c '" + TWICE[2] + "'"
+    under_srun = own_script("-N2 --open-mode=append", f"srun {run} {twice}")
+    crowded = own_script("-N2 --ntasks-per-node=2", f"srun {run} -- true")
+    seen = 'echo "sees $SITE $CUDA_VISIBLE_DEVICES $SLURM_CPUS_ON_NODE $PASSED $(command -v python)"'
+    (tmp_path / "site.yaml").write_text(
+        Path(os.environ["SLURMFLASH_CONFIG"]).read_text()
+        + "worker: {env: {SITE: from-file}}\nslurm: {srun_args: '--export=ALL,PASSED=on'}\n"
+    )
+    site = {"SLURMFLASH_CONFIG": str(tmp_path / "site.yaml"), "PATH": "/usr/bin:/bin"}
+    tasks = own_script("-N2 --ntasks-per-node=4 -c2 --gpus-per-node=2", f"{run} -- /bin/sh -c '{seen}'", site)
+
+    assert crowded.wait(2).find("srun started 4 tasks on 2 nodes.*Leave srun out")
+    python = re.escape(f"{Path(sys.executable).parent}/python")
+    assert len(tasks.wait().find(rf"\[rank \d\] sees from-file 0,1 8 on {python}\n")) == 2
+    assert tasks.find("add `#SBATCH --no-kill`") and tasks.find("add `#SBATCH --open-mode=append`")
+    assert wait_for_end(under_srun, 0, requeues=1).find("one srun over all nodes ends with any one of them")
+    assert cluster.leftovers() == {}
