@@ -6,7 +6,7 @@ import random
 import pytest
 from harness import SCRIPTS
 from harness.faults import EPOCH, check_journal, small_example, with_kills
-from harness.jobs import committed_steps
+from harness.jobs import cli, committed_steps
 
 pytestmark = pytest.mark.cluster
 STEPS = 32
@@ -65,6 +65,7 @@ def test_a_script_that_always_raises_ends_the_job_with_its_traceback(cluster):
     end = job.console[job.console.index("first error") :]
     assert end.startswith("first error: rank 2 on n3 failed: ZeroDivisionError: the real cause\n    Traceback")
     assert "gave up after 3 failures" in end
+    assert job.field("Restarts") == "0" and cli("nodes", "--json").stdout == "[]\n", "no node is blamed"
     assert "Connection" not in end and "[rank" not in end
     assert cluster.leftovers() == {}
 

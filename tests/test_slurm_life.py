@@ -25,6 +25,7 @@ pytestmark = pytest.mark.cluster
 QUICK = ["worker.per_node=1", "rdzv.dead_after=6", "slurm.poll=2"]
 BARRED = {"n1": "faulty: its matrix product was wrong"}
 NO_SLURM = "slurm.wrapper=env PATH=/nonexistent"  # as in a container without Slurm's commands
+SLOW_AT_FIRST = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT != 0 ] || exec sleep 600']
 # Exits with 0 and work left, except in its second attempt.
 TWICE = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT = 0 ] || : >"$SLURMFLASH_RUN_DIR/done"']
 
@@ -104,22 +105,23 @@ def test_one_job_outlives_a_kill_a_lost_node_preemption_and_a_time_limit(cluster
     assert cluster.leftovers() == {}
 
 
-def unreliable_scontrol(folder):
-    """Its first call hangs, and its first requeue fails."""
-    (folder / "bin").mkdir()
-    (folder / "bin/scontrol").write_text(
-        f"#!/bin/sh\nmkdir {folder}/hung 2>/dev/null && exec sleep 60\n"
-        f'[ "$1" = requeue ] && mkdir {folder}/failed 2>/dev/null && echo "Socket timed out" >&2 && exit 1\n'
-        f'exec {shutil.which("scontrol")} "$@"\n'
-    )
-    (folder / "bin/scontrol").chmod(0o755)
-    return {"PATH": f"{folder}/bin:{os.environ['PATH']}"}
+def with_scontrol(folder, *lines):
+    """An environment whose scontrol runs these lines first. In them, $0 is a path that they may add to."""
+    folder.mkdir()
+    real = shutil.which("scontrol")
+    (folder / "scontrol").write_text("\n".join(["#!/bin/sh", f"real={real}", *lines, 'exec $real "$@"\n']))
+    (folder / "scontrol").chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
 def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
     folder = cluster.folder()
     words = [*QUICK, "slurm.command_timeout=3", "--", SCRIPTS / "endless.py"]
-    env = unreliable_scontrol(tmp_path)
+    hangs = "mkdir $0.hung 2>/dev/null && exec sleep 60"
+    fails = '[ $1 = requeue ] && mkdir $0.failed 2>/dev/null && echo "Socket timed out" >&2 && exit 1'
+    env = with_scontrol(tmp_path / "unreliable", hangs, fails)
+    mute = with_scontrol(tmp_path / "mute", "$real show job $SLURM_JOB_ID | grep -q JobState=RUNNING && exit 1")
+    surprised = cluster.sbatch(folder, "-N1 -t 1", *QUICK, "--", *SLOW_AT_FIRST, env=mute)
     long = cluster.sbatch(folder, "-N1 -t 1 --array=1", *words, run_dir=folder / "task-%a", env=env)
     array = cluster.sbatch(
         folder, "-N1 --array=2,3", *QUICK, "run.done_file=done-%a", "slurm.max_requeues=1", "--", "true", run_dir=""
@@ -163,6 +165,9 @@ def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
     assert long.find("the time limit is .* away; the workers stop at their next save")
     assert long.find("`scontrol show` did not answer in 3 s") and long.find("requeue` failed: Socket timed out")
     assert json.loads((folder / "task-1/slurm/pace.json").read_text())["persist_s"] > 0
+
+    assert wait_for_end(surprised, 0, requeues=1).find("the time limit comes without notice")
+    assert surprised.find("DUE TO TIME LIMIT") and surprised.find(r"is requeued \(1 of 50\)")
     assert cluster.leftovers() == {}
 
 
@@ -204,8 +209,7 @@ def test_jobs_go_on_end_and_requeue_without_their_batch_hosts(cluster, tmp_path)
 
 
 def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
-    script = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT != 0 ] || exec sleep 600']
-    job = cluster.sbatch(cluster.folder(), "-N2 -x n5", *QUICK, "--", *script)
+    job = cluster.sbatch(cluster.folder(), "-N2 -x n5", *QUICK, "--", *SLOW_AT_FIRST)
     job.expect("on n1")
 
     def bar(state):  # as a node check does
@@ -234,7 +238,7 @@ def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
     assert submit(cluster, "-N1", *QUICK, *where).wait().field("ExcNodeList") == "(null)"
 
 
-def test_other_ways_to_start_and_a_site_of_its_own(cluster, tmp_path):
+def test_other_ways_to_start_site_settings_and_what_a_killed_job_leaves(cluster, tmp_path):
     def own_script(options, line, env=None):
         folder = cluster.folder()
         (folder / "own.sbatch").write_text(f"#!/bin/bash\n{line}\n")
@@ -257,4 +261,13 @@ def test_other_ways_to_start_and_a_site_of_its_own(cluster, tmp_path):
     assert len(tasks.wait().find(rf"\[rank \d\] sees from-file 0,1 8 on {python}\n")) == 2
     assert tasks.find("add `#SBATCH --no-kill`") and tasks.find("add `#SBATCH --open-mode=append`")
     assert wait_for_end(under_srun, 0, requeues=1).find("one srun over all nodes ends with any one of them")
+    assert cluster.leftovers() == {}
+
+    killed = cluster.sbatch(cluster.folder(), "-N1 -w n5", *QUICK, "--", *SLOW_AT_FIRST)
+    killed.expect(r"\] on n5")
+    cluster.control("exec", "n5", "kill", "-STOP", str(killed.agent_pid("n5")))  # or a SIGTERM may come first
+    cluster.command("scancel", "--signal=KILL", "--full", killed.id)
+    until(lambda: killed.status() is not None, "the killed job to end")
+    assert "slurmflash-0-" in cluster.leftovers()["n5"]
+    cluster.sbatch(cluster.folder(), "-N1 -w n5", *QUICK, "--", "true").wait().expect("which a dead job of yours left")
     assert cluster.leftovers() == {}

@@ -56,6 +56,7 @@ def run(job: Job, allocation: Allocation, prefixes: Mapping[str, list[str]]) -> 
                 _advise(job, voice)
             outcome = supervisor.run()
             Sequel(steward).conclude(outcome, supervisor.state, signalled=bool(supervisor.signal))
+            steward.resign()
         return outcome.status
 
 
@@ -92,7 +93,7 @@ def _deputies(job: Job, allocation: Allocation, environment: Mapping[str, str]) 
     output = os.path.realpath("/proc/self/fd/1")
     running = [
         subprocess.Popen(
-            [*prefixes[name], *module_command("slurmflash.agent.deputy"), str(place), output],
+            [*prefixes[name], *module_command("slurmflash.agent.deputy"), str(place), default_name(), output],
             env={**environment, **job.to_environment()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -1,4 +1,4 @@
-"""Stands in for the batch script when its host is lost: `python -m slurmflash.agent.deputy PLACE OUTPUT`.
+"""Stands in for the batch script when its host is lost: `python -m slurmflash.agent.deputy PLACE HOST OUTPUT`.
 
 Slurm then keeps the job running with no script. A deputy acts while all stewards before it are silent. It
 minds the time limit, keeps the job's output going, and at the end requeues the job or gives its nodes back.
@@ -16,7 +16,7 @@ from slurmflash.agent.job import Job
 from slurmflash.agent.main import say, say_closing
 from slurmflash.agent.node import default_name
 from slurmflash.agent.sequel import Sequel
-from slurmflash.agent.steward import Steward, beat_key
+from slurmflash.agent.steward import RESIGNED, Steward, beat_key
 from slurmflash.config.schema import parse_ranks
 from slurmflash.errors import SlurmflashError, Status
 from slurmflash.rendezvous.records import BEATS, Outcome, Phase, State
@@ -45,14 +45,16 @@ class Pulse:
 
 
 class Deputy:
-    def __init__(self, job: Job, allocation: Allocation, place: int, output: str) -> None:
+    def __init__(self, job: Job, allocation: Allocation, place: int, host: str, output: str) -> None:
         self._job = job
         self._place = place
+        self._host = host
         self._output = output
         self._voice = Voice(job)
         self._steward = Steward(job, allocation, self._voice.emit, place)
         self._store = self._steward.store
         self._seniors, self._agents = (Pulse(max(job.policy.dead_after / 2, 3 * job.policy.tick)) for _ in range(2))
+        self._up, self._next_question = True, 0.0
         self._told = -1
         self._followed: dict[int, int] = {}  # for each attempt, how much of rank 0's log has been copied
         self._signalled = False
@@ -84,6 +86,9 @@ class Deputy:
     def _look(self) -> Outcome | None:
         steward, dead_after = self._steward, self._job.policy.dead_after
         beats = [self._store.get(beat_key(self._job, place)) for place in range(self._place)]
+        # A batch script may go on with other work. Then only Slurm can say that its host is lost.
+        if beats[0] == RESIGNED and not steward.acting and self._host_is_up():
+            return None
         was_acting, steward.acting = steward.acting, self._seniors.silence(beats, time.monotonic()) >= dead_after
         if not steward.acting:
             return None
@@ -97,6 +102,12 @@ class Deputy:
             text = f"the batch host is lost, and no agent has been heard for {2 * dead_after:g} s"
             return Outcome(status=Status.FAILED, text=text, resumable=True)
         return None
+
+    def _host_is_up(self) -> bool:
+        if self._up and time.monotonic() > self._next_question:
+            self._next_question = time.monotonic() + self._job.config.slurm.poll
+            self._up = self._host in self._steward.slurm.job(self._steward.allocation.label).nodes
+        return self._up
 
     def _agents_silence(self, state: State | None) -> float:
         # Survivors drop a dead member from the state, so a few members stand for all.
@@ -140,7 +151,7 @@ class Deputy:
 def main() -> None:
     allocation = Allocation.find(os.environ)
     assert allocation
-    Deputy(Job.from_environment(), allocation, int(sys.argv[1]), sys.argv[2]).run()
+    Deputy(Job.from_environment(), allocation, int(sys.argv[1]), sys.argv[2], sys.argv[3]).run()
     os._exit(0)  # threads may be stuck in storage that hangs
 
 

@@ -24,6 +24,8 @@ from slurmflash.store import Store, open_store
 from slurmflash.store.records import decode
 
 BY_HAND = "drained by hand"
+RESIGNED = b"%20s\n" % b"resigned"  # the last heartbeat of a steward that has done its work
+_RESIGN_S = 2
 _HURRIED_POLL_S = 5
 _FRESH_S = 10  # a limit may have been raised at the last moment
 
@@ -56,10 +58,16 @@ class Steward:
         self._hurry = False  # a fresh answer from Slurm matters now
         self._remembered: set[str] = set()
         self._remembering = threading.Lock()
+        self._resigned = threading.Event()
+        self._keeper = threading.Thread(target=self._keep, name="steward", daemon=True)
 
     def start(self) -> None:
-        for work in (self._keep, self._ask):
-            threading.Thread(target=work, name=f"steward{work.__name__}", daemon=True).start()
+        self._keeper.start()
+        threading.Thread(target=self._ask, name="scontrol", daemon=True).start()
+
+    def resign(self) -> None:
+        self._resigned.set()
+        self._keeper.join(_RESIGN_S)
 
     def remember(self, state: State) -> None:
         """Only checks and votes bar a node for a fault. A worker's failure never does."""
@@ -85,7 +93,10 @@ class Steward:
                     self.state = state
                     if state.phase is not Phase.CLOSED:
                         self._tend(state)
-            time.sleep(self.job.policy.tick)
+            if self._resigned.wait(self.job.policy.tick):
+                break
+        with contextlib.suppress(SlurmflashError):
+            self.store.stamp(beat_key(self.job, self._place), RESIGNED)
 
     def _ask(self) -> None:
         failing, told = False, None
