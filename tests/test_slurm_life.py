@@ -197,14 +197,17 @@ def test_jobs_go_on_end_and_requeue_without_their_batch_hosts(cluster, tmp_path)
     assert resumed(job)[-1] == (5, "memory")
     gate.move(99)
     job.expect("job finished: all workers finished")
-    until(lambda: job.field("JobState") == "CANCELLED", lambda: f"the nodes to be given back: {job.console[-2000:]}")
+    until(lambda: job.field("JobState") != "RUNNING", lambda: f"the nodes to be given back: {job.console[-2000:]}")
     assert committed_steps(job.run_dir)[-1] == 9
 
     small.expect(r"only 1 of the 2 nodes needed \(nodes.min\) are left; out: n4 \(down\)")
     small.expect(rf"job {small.id} is requeued \(1 of 50\)")
     small_gate.move(99)
+    cluster.mend("n1")  # or Slurm would try for a minute to deliver the steps' output there
+    cluster.mend("n4")
     assert wait_for_end(small, 0, requeues=1).field("JobState") == "COMPLETED"
     assert committed_steps(small.run_dir)[-1] == 9
+    until(lambda: job.field("JobState") == "CANCELLED", "Slurm to clear the steps away", 120)
     assert cluster.leftovers() == {}
 
 

@@ -14,6 +14,7 @@ from slurmflash.slurm.allocation import expand_hosts
 
 T = TypeVar("T")
 _TRIES = 6  # with pauses of 1, 2, 4, 8 and 16 s
+_NO_LIMIT = ("UNLIMITED", "365-00:00:00")  # the backfill scheduler turns the first into the second
 _FINAL = re.compile(r"disabled|denied|not permitted|Invalid (user|job id|node name)|Only batch jobs", re.IGNORECASE)
 
 
@@ -65,7 +66,7 @@ class JobInfo:
             may_requeue=bool(number("Requeue")),
             requeues=number("Restarts") or 0,
             start=number("StartTime"),
-            end=None if fields.get("TimeLimit") == "UNLIMITED" else number("EndTime"),
+            end=None if fields.get("TimeLimit") in _NO_LIMIT else number("EndTime"),
             preempted=(number("PreemptTime") or -1) >= (number("StartTime") or 0),
             partition=fields.get("Partition", ""),
             nodes=hosts("NodeList"),
