@@ -12,18 +12,13 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, SCRIPTS, SLURMFLASH, until
+from harness.checks import BadHardware
 from harness.cluster import SlurmJob
 from harness.faults import small_example
 from harness.jobs import cli, committed_steps
 
-from slurmflash.rendezvous import rules
-from slurmflash.rendezvous.driver import propose
-from slurmflash.rendezvous.records import Cause
-from slurmflash.store import open_store
-
 pytestmark = pytest.mark.cluster
 QUICK = ["worker.per_node=1", "rdzv.dead_after=6", "slurm.poll=2"]
-BARRED = {"n1": "faulty: its matrix product was wrong"}
 NO_SLURM = "slurm.wrapper=env PATH=/nonexistent"  # as in a container without Slurm's commands
 SLOW_AT_FIRST = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT != 0 ] || exec sleep 600']
 # Exits with 0 and work left, except in its second attempt.
@@ -212,18 +207,15 @@ def test_jobs_go_on_end_and_requeue_without_their_batch_hosts(cluster, tmp_path)
 
 
 def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
-    job = cluster.sbatch(cluster.folder(), "-N2 -x n5", *QUICK, "--", *SLOW_AT_FIRST)
-    job.expect("on n1")
-
-    def bar(state):  # as a node check does
-        return rules.follow(state, rules.Phase.FORMING, cause=Cause(kind="resize", text="check"), barred=BARRED)
-
-    propose(open_store(job.run_dir), bar)
+    hardware = BadHardware(tmp_path, n1="wrong")
+    checked = [*QUICK, "check.on_start=true", *hardware.settings]
+    where = ["--", "/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"']
+    job = cluster.sbatch(cluster.folder(), "-N2 -x n5", *checked, *where, env=hardware.env)
     job.expect(r"is requeued \(1 of 50\), without n1")
     (bad,) = json.loads(cli("nodes", "--json").stdout)
-    assert (bad["node"], bad["reason"], bad["until"] - bad["since"]) == ("n1", BARRED["n1"], 86400)
+    assert bad["node"] == "n1" and "wrong arithmetic" in bad["reason"] and hardware.fired("n1")
+    assert bad["until"] - bad["since"] == pytest.approx(86400)
 
-    where = ["--", "/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"']
     until(lambda: cluster.states()["n1"] == "idle", "n1 to be the first free node")
     plain = cluster.sbatch(cluster.folder(), "-N1", *QUICK, *where)
     plain.expect("remembered as bad: n1 .*; asking for other nodes")
@@ -236,7 +228,7 @@ def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
 
     assert not wait_for_end(plain, 0, requeues=1).find(r"\] on n1")
     assert wait_for_end(job, 0, requeues=1).field("ExcNodeList") == "n[1,5]"
-    assert len(job.find(r"\] on n1")) == 1
+    assert len(job.find(r"\] on n[2-4]")) == 2 and not job.find(r"\] on n1")
     assert cli("nodes", "--forgive", "n1").stdout.startswith("forgave n1\n")
     assert submit(cluster, "-N1", *QUICK, *where).wait().field("ExcNodeList") == "(null)"
 
