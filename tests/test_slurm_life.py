@@ -216,9 +216,11 @@ def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
     assert bad["node"] == "n1" and "wrong arithmetic" in bad["reason"] and hardware.fired("n1")
     assert bad["until"] - bad["since"] == pytest.approx(86400)
 
-    until(lambda: cluster.states()["n1"] == "idle", "n1 to be the first free node")
+    others = cluster.command("sbatch", "--parsable", "-N4", "-xn1", "--exclusive", "-o", os.devnull, "--wrap=sleep 99")
+    until(lambda: cluster.command("squeue", "-h", "-tR", "-j", others.strip()), "n1 to be the only free node")
     plain = cluster.sbatch(cluster.folder(), "-N1", *QUICK, *where)
     plain.expect("remembered as bad: n1 .*; asking for other nodes")
+    cluster.command("scancel", others.strip())
     submitted = submit(cluster, "-N1 -x n2", *QUICK, *where)
     assert submitted.wait().field("ExcNodeList") == "n[1-2]"
     elastic = cluster.sbatch(cluster.folder(), "-N2 -w n1", *QUICK, "nodes.min=1", *where).wait()
@@ -260,8 +262,9 @@ def test_other_ways_to_start_site_settings_and_what_a_killed_job_leaves(cluster,
 
     killed = cluster.sbatch(cluster.folder(), "-N1 -w n5", *QUICK, "--", *SLOW_AT_FIRST)
     killed.expect(r"\] on n5")
-    cluster.control("exec", "n5", "kill", "-STOP", str(killed.agent_pid("n5")))  # or a SIGTERM may come first
-    cluster.command("scancel", "--signal=KILL", "--full", killed.id)
+    # The node has its own processes, and no other job. `scancel --signal=KILL` would send SIGTERM first.
+    pids = cluster.control("exec", "n5", "pgrep", "-f", "python.* -m slurmflash").split()
+    cluster.control("exec", "n5", "sh", "-c", 'kill -STOP "$@"; kill -KILL "$@"; true', "-", *pids)
     until(lambda: killed.status() is not None, "the killed job to end")
     assert "slurmflash-0-" in cluster.leftovers()["n5"]
     cluster.sbatch(cluster.folder(), "-N1 -w n5", *QUICK, "--", "true").wait().expect("which a dead job of yours left")
