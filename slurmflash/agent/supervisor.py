@@ -128,7 +128,9 @@ class Supervisor:
         if self._stop and self._stop.status == Status.USAGE:
             return self._stop
         if self.state and self.state.phase is Phase.CLOSED and self.state.outcome:
-            return self.state.outcome
+            # Local agents know only of the SIGTERM that we passed on, and not of the user's own signal.
+            passed_on = not self._prefixes_are_steps and self.state.outcome.status == Status.STOPPED
+            return self._stop if self._stop and passed_on else self.state.outcome
         if self._stop:
             return self._stop
         statuses = ", ".join(f"{name}: {status}" for name, status in self._statuses.items())
