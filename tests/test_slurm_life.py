@@ -17,6 +17,8 @@ from harness.cluster import SlurmJob
 from harness.faults import small_example
 from harness.jobs import cli, committed_steps
 
+from slurmflash.slurm.allocation import expand_hosts
+
 pytestmark = pytest.mark.cluster
 QUICK = ["worker.per_node=1", "rdzv.dead_after=6", "slurm.poll=2"]
 NO_SLURM = "slurm.wrapper=env PATH=/nonexistent"  # as in a container without Slurm's commands
@@ -222,14 +224,14 @@ def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
     plain.expect("remembered as bad: n1 .*; asking for other nodes")
     cluster.command("scancel", others.strip())
     submitted = submit(cluster, "-N1 -x n2", *QUICK, *where)
-    assert submitted.wait().field("ExcNodeList") == "n[1-2]"
+    assert expand_hosts(submitted.wait().field("ExcNodeList")) == ("n1", "n2")
     elastic = cluster.sbatch(cluster.folder(), "-N2 -w n1", *QUICK, "nodes.min=1", *where).wait()
     assert len(elastic.find(r"\] on n[2-5]")) == 1 and not elastic.find(r"\] on n1")
     insisting = cluster.sbatch(cluster.folder(), "-N1 -w n1", *QUICK, *where).wait()
     assert insisting.find("using n1 all the same") and insisting.find(r"\] on n1")
 
     assert not wait_for_end(plain, 0, requeues=1).find(r"\] on n1")
-    assert wait_for_end(job, 0, requeues=1).field("ExcNodeList") == "n[1,5]"
+    assert expand_hosts(wait_for_end(job, 0, requeues=1).field("ExcNodeList")) == ("n1", "n5")
     assert len(job.find(r"\] on n[2-4]")) == 2 and not job.find(r"\] on n1")
     assert cli("nodes", "--forgive", "n1").stdout.startswith("forgave n1\n")
     assert submit(cluster, "-N1", *QUICK, *where).wait().field("ExcNodeList") == "(null)"
