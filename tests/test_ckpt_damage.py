@@ -45,6 +45,7 @@ def described(value):
     return type(value)(map(described, value)) if isinstance(value, list | tuple) else repr(value)
 
 
+@pytest.mark.slow
 def test_arbitrary_state_comes_back_though_its_structure_changes_at_each_save(node):
     checked = []
 
@@ -84,6 +85,7 @@ def mutate(path, dice):
     return path.write_bytes(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("committed", [True, False], ids=["commit", "committer died"])
 def test_a_mutated_file_gives_the_right_data_an_older_step_or_a_clear_error(node, tmp_path, committed):
     node.fill([1, 2])

@@ -1,12 +1,14 @@
 """Checkpoints of several ranks, under agents, torchrun and plain python."""
 
 import json
+import os
+import subprocess
 import sys
 
 import pytest
-from harness import ROOT, SCRIPTS, until
+from harness import ROOT, SCRIPTS, SLURMFLASH, unavailable, until
 from harness.faults import check_journal, small_example, with_kills
-from harness.jobs import commits, committed_steps
+from harness.jobs import cli, commits, committed_steps
 from harness.stock import stock_load
 
 pytestmark = pytest.mark.slow
@@ -37,6 +39,17 @@ def test_a_saver_that_never_calls_is_named_with_the_remedy(machine):
     settings = ["worker.per_node=3", "ckpt.saver_timeout=1", "worker.max_restarts=0"]
     job = machine.run(*settings, "--", SCRIPTS / "uneven.py", "silent-ranks", "2").wait(1)
     assert job.find(r"first error: rank 0 .* ranks 1, 2 .*step 1.* Checkpointer\(ranks=\[...\]\) names the savers")
+
+
+def test_a_persist_that_only_one_rank_asks_for_fails_the_job_even_without_close(machine):
+    (script := machine.folder / "train.py").write_text(
+        "import os, slurmflash\n"
+        "ckpt = slurmflash.Checkpointer()\n"
+        "if os.environ['RANK'] == '0':\n"
+        "    ckpt.save(10, {}, persist=True)\n"
+    )
+    job = machine.run("worker.per_node=2", "--", script).wait(1)
+    assert job.find(r"step 10 was not committed: rank 1 never saved step 10.*names the savers")
 
 
 def slow_storage(seconds):
@@ -84,6 +97,103 @@ def test_local_ranks_each_copy_a_share_of_replicated_state(machine):
 
     until(whole_step, "a seal of each rank")
     assert all(abs(share - (1 << 20)) < 1 << 14 for share in shares.values()), shares
+
+
+def test_ranks_that_save_different_steps_are_shown_both(machine):
+    job = machine.run("worker.per_node=2", "worker.max_restarts=0", "--", SCRIPTS / "uneven.py", "other-steps", "2")
+    (message,) = job.wait(1).find("first error: .*different steps(.*)")
+    assert "rank 0 gave step 1" in message and "rank 1 gave step 11" in message
+
+
+def test_all_ranks_pass_over_damaged_commits_to_the_same_step(machine):
+    counter = [*TWO_BY_TWO, "ckpt.keep=9", "--", SCRIPTS / "counter.py", "4", "0", "1"]
+    machine.run(*counter).wait()
+    (flipped,) = machine.ckpt_dir.glob("step-4/*/rank-3.distcp")
+    flipped.write_bytes(flipped.read_bytes()[:9000] + b"!" + flipped.read_bytes()[9001:])
+    os.truncate(next(machine.ckpt_dir.glob("step-3/*/shared-*-1.distcp")), 1000)
+    next(machine.ckpt_dir.glob("step-2/*/rank-2.json")).unlink()
+    job = machine.run(*counter).wait()
+    assert job.find(r"warning: passing over step (\d): .*(checksum|1000 bytes|missing)") == [
+        ("4", "checksum"),
+        ("3", "1000 bytes"),
+        ("2", "missing"),
+    ]
+    assert [event["step"] for event in job.events("restore")] == [1] * 4
+    assert cli("ckpt", "verify", machine.ckpt_dir).returncode == 0, "the steps were saved again"
+
+
+def test_ranks_share_a_cadence_and_roll_back_together_across_a_restart(machine):
+    settings = ["ckpt.every=0.1", "ckpt.persist_every=0.3", "ckpt.keep=999"]
+    job = machine.run(*TWO_BY_TWO, *settings, "--", SCRIPTS / "spike.py").wait()
+    assert len(job.find("rank 1 on local0 failed: killed by SIGKILL")) == 1
+    ((back,),) = {(event["step"],) for event in job.events("rollback")}
+    for attempt in (0, 1):
+        assert job.find(rf"attempt {attempt} skips from (\d+) to (\d+)") == [(str(back), "99")] * 4
+    saved = job.find(r"saved (\[.*\])")
+    assert len(saved) == 4 and len(set(saved)) == 1 and 1 < len(json.loads(saved[0])) < 200 - back
+    found = commits(machine.ckpt_dir)
+    assert found[-1]["step"] == 200 and len(found) > 2
+    assert not any(stock_load(commit["path"])["poisoned"] for commit in found if commit["step"] > back)
+
+
+STAGES = ["replace .distcp", "replace done-", "replace /.metadata", "link commit-", "unlink commit-", "unlink .distcp"]
+
+
+def test_no_commit_is_lost_when_the_agent_is_killed_at_any_stage(machine):
+    counter = ["worker.per_node=2", "ckpt.keep=1", "--", SCRIPTS / "counter.py"]
+    newest = 0
+    for stage in STAGES:
+        env = {"PYTHONPATH": f"{SCRIPTS / 'dying_agent'}:{ROOT}", "DIE_AT": stage}
+        job = machine.run(*counter, "999", "0", "1", env=env)
+        job.expect(f"dying at {stage}")
+        job.kill()
+        assert all(int(step) >= newest for step in job.find(r"checked step (\d+)"))
+        records = sorted(int(path.parent.name[5:]) for path in machine.ckpt_dir.glob("step-*/commit-*"))
+        assert records[-1] >= max([newest, *map(int, job.find(r"committed step (\d+)"))])
+        for step in records:
+            assert stock_load(machine.ckpt_dir / f"step-{step}")["common"].eq(step).all()
+        newest = records[-1]
+    job = machine.run(*counter, str(newest + 5), "0", "1").wait()
+    assert not job.find("passing over") and job.find("resumed at step .* from memory")
+    assert [path.name for path in machine.ckpt_dir.glob("step-*")] == [f"step-{newest + 5}"]
+
+
+def test_a_worker_killed_at_any_stage_of_save_resumes_a_whole_step(machine):
+    stages = "before:share before:lease after:lease before:seal after:seal before:settle"
+    job = machine.run(*TWO_BY_TWO, "ckpt.keep=99", "--", SCRIPTS / "counter.py", "21", "0", "2", stages).wait()
+    assert job.find(r"dying (\S+)") == stages.split()
+    resumed = [int(step) for step in job.find(r"rank 0 checked step (\d+)")]
+    assert len(resumed) == 7 and resumed[:5] == [0, 2, 4, 6, 8] and resumed[5] in (10, 11) and resumed[6] >= 20
+    assert set(range(2, 21, 2)) <= set(committed_steps(machine.ckpt_dir))
+
+
+def on_tmpfs(machine, folder, size, *words):
+    """A job that sees a small file system at `folder`."""
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        unavailable("mount namespaces are not allowed here")
+    folder.mkdir(exist_ok=True)
+    mount = f'mount -t tmpfs -o size={size} none "$0" && exec "$@"'
+    settings = [f"run.dir={machine.run_dir}", f"ckpt.shm_dir={machine.shm}"]
+    return machine.start("unshare", "-rm", "sh", "-c", mount, folder, *SLURMFLASH, "run", *settings, *words)
+
+
+def test_with_little_shared_memory_it_says_so_and_goes_on(machine):
+    script = ["--", SCRIPTS / "counter.py", "8", "0", "2", "after:seal"]
+    job = on_tmpfs(machine, machine.shm, "6m", *TWO_BY_TWO, *script).wait()
+    assert job.find(r"a slot needs [\d.]+ MiB, but .* has room for .* tmpfs: saves go straight to files in")
+    assert job.find(r"dying (\S+)") and not job.find("SIGBUS")
+    assert committed_steps(machine.ckpt_dir)[-1] == 8 and not list(machine.ckpt_dir.glob(".slurmflash-*"))
+    job = on_tmpfs(machine, machine.shm, "2m", *TWO_BY_TWO, *script[:-1]).wait()
+    assert len(job.find("checked step 8")) == 4
+
+
+def test_a_full_disk_is_foreseen_and_if_the_last_persist_fails_so_does_the_job(machine):
+    settings = [f"ckpt.dir={machine.folder / 'disk'}", "ckpt.retry_for=0.2", "worker.max_restarts=1"]
+    job = on_tmpfs(machine, machine.folder / "disk", "6m", *settings, "--", SCRIPTS / "counter.py", "4", "0", "2")
+    job.wait(1)
+    assert job.find(r"will not fit in .* 4 x 4\.3 MiB = 17\.\d MiB, but .* are free")
+    assert job.find(r"committed step (\d)") == ["2"] and job.find("step 4 loss")
+    assert job.find("step 4 was not committed: the files of rank 0 are missing.*No space left on device")
 
 
 def test_under_torchrun_it_resumes_from_memory_exactly(machine):

@@ -4,6 +4,7 @@ import pytest
 from harness.keeper import numbered, ranks  # noqa: F401
 
 from slurmflash import CheckpointError, StateError
+from slurmflash.snapshot.ledger import Ledger, Report
 
 # ruff: noqa: F811
 
@@ -50,6 +51,12 @@ def test_ranks_that_disagree_are_shown_both_sides(ranks):
         ranks[0].save(1, {})
         ranks[1].save(2, {})
         ranks[0].wait()
+
+
+def test_all_missing_ranks_are_named_when_only_one_has_ended_yet():
+    ledger = Ledger((0, 1, 2))
+    ledger.record(Report(0, serial=1, step=7), 0), ledger.record(Report(2), 0)
+    assert ledger.problem(0, 9)[0].startswith("rank 2 ended without saving step 7 (in all, ranks 1, 2 lack step 7)")
 
 
 def test_a_persist_that_only_one_rank_asked_for_fails_the_last_flush(ranks):

@@ -24,6 +24,7 @@ class Archiver:
         self._lock = threading.Condition()
         self._asked: Ckpt | None = None
         self._busy = False
+        self._target: Store | None = None
 
     def owed(self, listing: Listing, settings: Ckpt) -> list[SnapshotId]:
         """The chosen commits that are not known to be in the archive. Retention leaves them alone."""
@@ -58,7 +59,9 @@ class Archiver:
                 self._emit("warning", f"cannot archive: {error}. The commits stay in {self._store.root} until it works")
 
     def _catch_up(self, settings: Ckpt) -> None:
-        target = open_store(settings.archive, retry_for=settings.retry_for)
+        if self._target is None or self._target.root != settings.archive:
+            self._target = open_store(settings.archive, retry_for=settings.retry_for)
+        target = self._target
         target.ensure()
         listing = catalog.scan(self._store)
         for snapshot in self.owed(listing, settings):

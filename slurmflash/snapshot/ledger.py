@@ -74,7 +74,9 @@ class Ledger:
         oldest = self._open[min(self._open)]
         missing = [rank for rank, serial in self._serials.items() if serial < oldest.serial]
         if left := [rank for rank in missing if rank in self._left]:
-            return f"{name_ranks(left)} ended without saving step {oldest.step}. If that was no crash: {_REMEDY}", True
+            ended = f"{name_ranks(left)} ended without saving step {oldest.step}"
+            lacking = "" if left == missing else f" (in all, {name_ranks(missing)} lack step {oldest.step})"
+            return f"{ended}{lacking}. If that was no crash: {_REMEDY}", True
         if now - max(oldest.since, self._progress) > timeout:
             waited = f"within {timeout:g} s (ckpt.saver_timeout) of {name_ranks(sorted(oldest.ranks))}"
             return f"{name_ranks(missing)} did not save step {oldest.step} {waited}; {_REMEDY}", False

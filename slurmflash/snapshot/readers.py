@@ -31,9 +31,9 @@ def reading(store: Store, step: int) -> Iterator[None]:
 
     def renew() -> None:
         key = f"{FOLDER}/{step}-{int(time.time()) + _LEASE_S}-{secrets.token_hex(4)}"
+        keys.append(key)  # a request that fails may have taken effect
         with contextlib.suppress(StoreError):
             store.put(key, b"")
-            keys.append(key)
 
     def keep() -> None:
         while not done.wait(_RENEW_S):

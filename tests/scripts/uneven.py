@@ -23,6 +23,7 @@ state = {
     "half-have-none": {"model": model, "own": own} if rank % 2 == 0 else {},
     "different-keys": {f"tensor{rank}": own, f"nested{rank}": {"count": 0}},
     "silent-ranks": {"model": model},
+    "other-steps": {},
 }[case]
 
 ckpt = Checkpointer(os.environ.get("CKPT_DIR"), ranks=[0] if case == "only-rank-0-calls" else None)
@@ -44,7 +45,13 @@ for step in range(done + 1, steps + 1):
     own += rank + 1
     if case == "different-keys":
         state[f"nested{rank}"]["count"] += 1
-    if rank == 0 or case not in ("only-rank-0-calls", "silent-ranks"):
+    if case == "other-steps":
+        ckpt.save(step + 10 * rank, state)
+    elif rank == 0 or case not in ("only-rank-0-calls", "silent-ranks"):
         ckpt.save(step, {} if rank and case == "all-load-but-rank-0-saves" else state, persist=step % 2 == 0)
+    if case == "only-rank-0-calls" and step == 5:  # the others get what rank 0 has just saved, though it goes on
+        dist.barrier()
+        if rank:
+            assert ckpt.load(state) == 5 and model.module.weight.eq(5).all()
 ckpt.close()
 dist.barrier()
