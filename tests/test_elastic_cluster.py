@@ -1,7 +1,6 @@
 """Whole nodes die, are cut off and come back, on the test cluster."""
 
-import signal
-
+import psutil
 import pytest
 from harness import ROOT, SCRIPTS, until
 from harness.elastic import Endless
@@ -104,7 +103,8 @@ def test_a_node_dies_in_the_rendezvous_after_a_cut_off_node_which_then_returns(c
     until(n3_has_joined, "the rendezvous")
     cluster.kill("n3")
     signal_spare("CONT")
-    agents["n5"].process.send_signal(signal.SIGCONT)  # nsenter stops when its child does
+    (nsenter,) = psutil.Process(agents["n5"].process.pid).children()
+    nsenter.resume()  # it stops when its child does
     cluster.mend("n3", had_job=False)
     agents["n3"] = run.start_on(cluster, "n3", "nodes.max=4")
     members = run.trains_on(4, without=["n1"])
