@@ -16,8 +16,8 @@ def check(machine, *words, env=None):
     return machine.start(*CHECK, f"run.dir={machine.run_dir}", f"ckpt.shm_dir={machine.shm}", *words, env=env)
 
 
-def train(machine, hardware, *words):
-    return machine.run("check.on_start=true", *hardware.settings, *words, env=hardware.env)
+def train(machine, hardware, *words, run_dir=None):
+    return machine.run("check.on_start=true", *hardware.settings, *words, env=hardware.env, run_dir=run_dir)
 
 
 def waiting_script(machine):
@@ -74,7 +74,7 @@ def test_hosts_meet_in_the_run_dir_and_a_device_or_a_missing_host_is_named(machi
 
     # The second check in this run.dir owes nothing to the first.
     hardware.add(b="raise")
-    alone = check(machine, *words, "agent.name=b", "check.wait=6", env=env).wait(1)
+    alone = check(machine, *words, "agent.name=b", "check.wait=1", env=env).wait(1)
     assert alone.find("check failed: 1 faulty, 1 never showed up")
     assert {name: found["reason"] for name, found in hardware.findings().items()} == {
         "b": "start: RuntimeError: the driver is too old"
@@ -113,25 +113,26 @@ def test_in_a_batch_script_it_starts_the_steps_and_names_a_node_that_never_shows
 
 
 @pytest.mark.slow
-def test_a_job_replaces_a_node_whose_probe_crashes_and_spares_its_partner(machine):
-    hardware = BadHardware(machine.folder, local0="crash in a pair", local1="crash once")
-    job = train(machine, hardware, "nodes.local=3", "nodes.spares=1", TIMEOUT, "--", SCRIPTS / "echo.py").wait()
-    assert hardware.verdicts() == {"local0": "faulty", "local1": "ok", "local2": "ok"}
+def test_a_job_replaces_a_slow_node_and_one_whose_probe_crashes_but_not_its_partner(machine):
+    hardware = BadHardware(machine.folder, local0="crash in a pair", local1="crash once", local2="slow")
+    words = ["nodes.local=4", "nodes.spares=2", "check.exclude_stragglers=true", "check.timeout=8"]
+    job = train(machine, hardware, *words, "--", SCRIPTS / "echo.py").wait()
+    assert hardware.verdicts() == {"local0": "faulty", "local1": "ok", "local2": "slow", "local3": "ok"}
     assert "passed only at the second try" in hardware.findings()["local1"]["notes"][0]
     assert job.find(r"the check found local0 faulty: the link over lo failed \(the probe crashed: killed by SIGKILL")
-    assert sorted(event["node"] for event in job.events("workers")) == ["local1", "local2"]
+    assert sorted(event["node"] for event in job.events("workers")) == ["local1", "local3"]
     assert len(job.events("check")) == 1, "the spare was checked with the others, and not again"
 
 
 @pytest.mark.slow
-def test_a_first_failure_is_not_checked_but_one_that_repeats_is(machine):
+def test_a_first_failure_is_not_checked_but_one_that_repeats_is_here_through_s3(machine, bucket):
     hardware = BadHardware(machine.folder)
     (script := machine.folder / "fails.py").write_text(
         "import os, pathlib\n"
         "pathlib.Path(os.environ['BAD_HARDWARE'], 'local1').write_text('wrong')\n"
         "raise SystemExit(7)\n"
     )
-    job = train(machine, hardware, "nodes.local=2", "--", script).wait(1)
+    job = train(machine, hardware, "nodes.local=2", "--", script, run_dir=f"s3://{bucket}/run").wait(1)
     assert job.find("checking 2 nodes (.*)") == ["before training", "after 2 failures in a row"]
     assert hardware.verdicts() == {"local0": "ok", "local1": "faulty"}
     assert job.find(r"job failed: the check found local1 faulty: device 0: wrong arith.* fewer than 2 nodes")

@@ -1,6 +1,7 @@
 """The decisions of a check, on made-up clusters: no process, store or clock."""
 
 import itertools
+from functools import partial
 from types import SimpleNamespace
 
 import pynvml
@@ -8,7 +9,7 @@ import pytest
 from harness.checks import found_slow, seeded_cluster
 from msgspec.structs import replace
 
-from slurmflash.check import nvml, policy, verdict
+from slurmflash.check import cores, nvml, policy, verdict
 from slurmflash.check.records import Fault, Finding, Hardware, Reading, Report, Verdict
 from slurmflash.config.check import Check, Floor
 from slurmflash.rendezvous.records import Cause, Failure, Launch, Member, Phase, Policy, State
@@ -226,3 +227,21 @@ def test_nvml_tells_faults_from_notes_and_may_be_absent(monkeypatch):
         ["2 uncorrected ECC errors since the driver was loaded"],
         ["throttled by heat", "5 corrected ECC errors since the driver was loaded"],
     )
+
+
+def test_on_a_cpu_a_sleep_counts_in_full_and_a_slow_spell_does_not(monkeypatch):
+    def seconds(repeats, shared):
+        now = SimpleNamespace(clock=0, sleeps=0, waited=0)
+        monkeypatch.setattr(cores, "time", SimpleNamespace(perf_counter=lambda: now.clock))
+        monkeypatch.setattr(cores, "_sleeps", lambda: now.sleeps)
+        monkeypatch.setattr(cores, "_waited_for_a_core", lambda: now.waited)
+        watch = cores.Stopwatch(shared=shared)
+        for clock, sleeps, waited in repeats:
+            after = {"clock": now.clock + clock, "sleeps": now.sleeps + sleeps, "waited": now.waited + waited}
+            watch.time(partial(vars(now).update, after))
+        return watch.seconds
+
+    for shared in (False, True):
+        assert seconds([(2, 0, 0), (4, 0, 0)], shared) == 2
+        assert seconds([(2, 0, 0), (4, 1, 0)], shared) == 3
+        assert seconds([(2, 0, 0), (4, 0, 2)], shared) == (2 if shared else 3)

@@ -57,7 +57,7 @@ class Cpu(Accelerator):
     backend = "gloo"
     dtype = torch.float32
     matrix_size = 384
-    memory_bytes = 48 << 20
+    memory_bytes = 32 << 20
     message_bytes = 2 << 20
     seconds = 0.15
 

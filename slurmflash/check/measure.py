@@ -1,17 +1,17 @@
 """Times a device and a link, and checks every kind of result. The inputs are whole numbers, so results are exact."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from slurmflash.check.accelerators import Accelerator
+from slurmflash.check.cores import Stopwatch
 
-_COPIES = 6
+_COPIES = 16
+_LEAST_REPEATS = 64
 _LINK_S = 0.15
 _LEAST_PASSES, _MOST_PASSES = 2, 8  # if the link is slow, and if it is fast but the time is up
 _PATIENCE_S = 1
@@ -38,19 +38,21 @@ class Device:
         kind.matmul(left, right, first)
         if wrong := int((_times(first.cpu(), weights) != expected).sum()):
             raise WrongResult(f"wrong arithmetic in {wrong} of the {size} rows of a matrix product")
-        count, spent, multiply = 0, 0.0, partial(kind.matmul, left, right, out)
-        while spent < kind.seconds or count < _LEAST_PASSES:
-            count, spent = count + 1, spent + self._timed(multiply, shared)
+        multiply = partial(kind.matmul, left, right, out)
+        watch = Stopwatch(shared=shared) if self.device.type == "cpu" else None
+        count, spent = 0, 0.0
+        while spent < kind.seconds or (count < _LEAST_REPEATS and spent < 4 * kind.seconds):
+            count, spent = count + 1, spent + self._timed(partial(watch.time, multiply) if watch else multiply)
             if not torch.equal(out, first):
                 raise WrongResult(f"wrong arithmetic: a matrix product came out differently at repeat {count}")
-        return 2 * size**3 * count / spent / 1e9
+        return 2 * size**3 / (watch.seconds if watch else spent / count) / 1e9
 
-    def memory(self, *, shared: bool) -> float:
+    def memory(self) -> float:
         """GB/s read and written by the fastest of some copies."""
         source = torch.arange(self.accelerator.memory_bytes // 4, dtype=torch.int32, device=self.device)
         source *= 0x2545F491  # which wraps around, and so uses every bit
         target = torch.empty_like(source)
-        seconds = min(self._timed(lambda: target.copy_(source), shared) for _ in range(_COPIES))
+        seconds = min(self._timed(lambda: target.copy_(source)) for _ in range(_COPIES))
         if not torch.equal(source, target):
             raise WrongResult("a copy in its memory differs from the original")
         return 2 * source.nbytes / seconds / 1e9
@@ -87,25 +89,14 @@ class Device:
             raise WrongResult(f"an {wrong} gave a wrong result")
         return best
 
-    def _timed(self, work: Callable[[], object], shared: bool = False) -> float:
-        # Where nodes share a machine, what else runs on its cores says nothing about any one of them.
-        waits = _waited_for_a_core if shared and self.device.type == "cpu" else lambda: 0.0
+    def _timed(self, work: Callable[[], object]) -> float:
         self.accelerator.synchronize()
         began = time.perf_counter()
-        before = waits()
         work()
         self.accelerator.synchronize()
-        waited = waits() - before
-        spent = time.perf_counter() - began
-        return spent - waited if waited < spent else spent
+        return time.perf_counter() - began
 
 
 def _times(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
     """In pieces, as a large matrix of doubles would take much of the job's memory."""
     return torch.cat([rows.double() @ vector for rows in matrix.split(256)])
-
-
-def _waited_for_a_core() -> float:
-    with contextlib.suppress(OSError, IndexError, ValueError):
-        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
-    return 0

@@ -47,7 +47,7 @@ class Server:
         faults, notes = self._device.accelerator.health(self._index)
         if faults:
             raise WrongResult("; ".join(faults))
-        return Reading(speeds={"matmul": matmul, "memory": self._device.memory(shared=shared)}, notes=tuple(notes))
+        return Reading(speeds={"matmul": matmul, "memory": self._device.memory()}, notes=tuple(notes))
 
     def listen(self, address: str) -> Reading:
         if not self._store:

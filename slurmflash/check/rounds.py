@@ -24,6 +24,7 @@ from slurmflash.store.records import decode, encode
 _TURN_S = 0.5  # between the looks of the second proposer; the third takes twice that, and so on
 _QUICKEST_S, _SLOWEST_S = 0.01, 0.5
 _UNORDERED_TURNS = 4
+_MISSES = 4
 
 
 class Abandoned(Exception):
@@ -53,7 +54,7 @@ class Participant:
         self._settings = settings
         self._folder = f"{CHECKS}/{roster.id}"
         self._beats = itertools.count()
-        self._heard: dict[str, tuple[bytes | None, float, float]] = {}  # a beat, when it was new, when last read
+        self._heard: dict[str, tuple[bytes | None, int, float]] = {}  # a beat, looks since it was new, the last look
         self._plans = [Plan(stage="roll", nodes=roster.names)]
         self._reports: dict[int, Reports] = {}
 
@@ -102,12 +103,13 @@ class Participant:
             self.pause(min(max(waited / 20, _QUICKEST_S), _SLOWEST_S))
 
     def _silent(self, name: str) -> bool:
-        now, dead_after = time.monotonic(), self._roster.dead_after
-        beat, since, read = self._heard.setdefault(name, (None, now, now))
-        if now - read > dead_after / 4:
+        """Counts looks, not seconds, so that a store that hangs for everyone silences nobody."""
+        beat, misses, read = self._heard.setdefault(name, (None, 0, time.monotonic()))
+        if time.monotonic() - read > self._roster.dead_after / _MISSES:
             newest = self._store.get(f"{self._folder}/beats/{name}")
-            self._heard[name] = beat, since, read = newest, since if newest == beat else time.monotonic(), now
-        return read - since > dead_after
+            misses = misses + 1 if newest == beat else 0
+            self._heard[name] = (newest, misses, time.monotonic())
+        return misses >= _MISSES
 
     def _do(self, work: Work, plan: Plan, task: Task) -> Report:
         if plan.stage == "start":

@@ -98,7 +98,7 @@ class Work:
         settings = self._config.check
         opening = {"do": "open", "accelerator": settings.accelerator}
         new = {device: opening | {"index": device} for device in devices if device not in self.probes}
-        readings = self.probes.ask(new, settings.wait, "check.wait")
+        readings = self.probes.ask(new, *max((settings.wait, "check.wait"), (settings.timeout, "check.timeout")))
         if request:
             requests = {device: request for device in devices if device in self.probes}
             readings |= self.probes.ask(requests, settings.timeout, "check.timeout")

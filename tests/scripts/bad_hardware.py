@@ -39,11 +39,11 @@ class Bad(Cpu):
         return self.fault == fault
 
     def matmul(self, left, right, out):
-        began = time.thread_time()
+        began = time.perf_counter()
         torch.mm(left, right, out=out)
         if self.has("slow"):
-            end = began + 1.5 * (time.thread_time() - began)
-            while time.thread_time() < end:
+            end = began + 1.5 * (time.perf_counter() - began)
+            while time.perf_counter() < end:
                 pass
         if self.has("wrong"):
             out[17, 101] += 1
