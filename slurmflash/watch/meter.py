@@ -96,3 +96,5 @@ def install(board: Board) -> None:
     register_optimizer_step_post_hook(torch._disable_dynamo(lambda optimizer, *_: meter.stepped(optimizer)))
     if dist.is_available():
         dist.Work.wait = meter.stopwatch.timing(dist.Work.wait)  # type: ignore[method-assign]
+        if broadcast := getattr(dist, "_broadcast_coalesced", None):  # of DDP's buffers, before each forward pass
+            vars(dist)["_broadcast_coalesced"] = torch._disable_dynamo(meter.stopwatch.timing(broadcast))
