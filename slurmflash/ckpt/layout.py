@@ -108,7 +108,7 @@ class Arrangement:
 def signature(walk: Walk) -> tuple[Any, ...]:
     tensors, dtensor = walk.tensors, shards.dtensor_class()
     specs = [tensor._spec for tensor in tensors if isinstance(tensor, dtensor)] if dtensor else []
-    return walk.keys, [t.shape for t in tensors], [t.dtype for t in tensors], walk.replicas, specs or []
+    return walk.keys, [t.shape for t in tensors], [t.dtype for t in tensors], walk.replicas, walk.placed, specs
 
 
 class Layout:
@@ -117,8 +117,9 @@ class Layout:
         self.distributed = bool(self.signature[-1])
         self._rank = rank
         self._arranged: tuple[Mapping[str, Ranks], Arrangement] | None = None
-        if len(set(walk.keys)) < len(walk.keys):
-            twice = Counter(walk.keys).most_common(1)[0][0]
+        whole = [key for leaf, key in enumerate(walk.keys) if leaf not in walk.placed]
+        if len(set(whole)) < len(whole):
+            twice = Counter(whole).most_common(1)[0][0]
             raise StateError(f"two tensors of the state have the dotted key {twice}; rename one")
 
         own: list[Piece] = []
@@ -132,7 +133,7 @@ class Layout:
             role: index.Role = "own" if ranks is None else "buffer" if ranks == BUFFER else "part"
             if ranks not in among_savers:
                 among_savers[ranks] = tuple(r for r in ranks or () if r in saving)
-            piece = Piece(leaf, key, role, tensor.dtype, tuple(tensor.shape), box)
+            piece = Piece(leaf, key, role, tensor.dtype, *walk.placed.get(leaf, (tuple(tensor.shape), box)))
             holders = among_savers[ranks]
             (shared[key.partition(".")[0], holders] if len(holders) > 1 else own).append(piece)
 

@@ -33,6 +33,14 @@ class Box:
         return tensor
 
 
+@dataclass(frozen=True)
+class Boxes:
+    """Stands in a state for a tensor that a framework shards by its own means. It can be saved, but not filled."""
+
+    shape: tuple[int, ...]
+    parts: list[tuple[Box, torch.Tensor, Ranks]]  # by offset, each with all the ranks that save the same one
+
+
 def dtensor_class() -> Any:
     """Importing it takes a second, and no state can hold one unless the script has done so."""
     return getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())

@@ -13,12 +13,17 @@ from slurmflash.errors import StateError
 from slurmflash.snapshot.index import TAG
 
 
+class Serialized(bytes):
+    """The output of `torch.save`. Stock DCP is given it as it is, and so loads the object in it."""
+
+
 def _text(data: bytes | bytearray) -> str:
     return base64.b64encode(data).decode()
 
 
 _ENCODERS: dict[type, tuple[str, Callable[[Any], Any]]] = {
     bytes: ("bytes", _text),
+    Serialized: ("serialized", _text),
     bytearray: ("bytearray", _text),
     complex: ("complex", lambda value: [value.real, value.imag]),
     PosixPath: ("path", str),

@@ -10,6 +10,7 @@ from torch import nn
 
 from slurmflash.ckpt import values
 from slurmflash.ckpt.objects import Parameters, Ranks, Replicated, local_optimizer, stateful
+from slurmflash.ckpt.shards import Box, Boxes
 from slurmflash.errors import StateError
 from slurmflash.snapshot.index import TAG
 
@@ -25,6 +26,7 @@ class Walk:
             raise StateError(f'the state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
         self.keys: list[str] = []
         self.tensors: list[torch.Tensor] = []
+        self.placed: dict[int, tuple[tuple[int, ...], Box]] = {}  # for a leaf of `Boxes`: the whole shape, and its box
         self.replicas: list[Ranks | None] = []
         self.partitioned: list[str] = []  # optimizers of whose state each rank has some parameters'
         self._world_size = world_size
@@ -69,6 +71,11 @@ class Walk:
         if kind is np.ndarray and node.dtype.kind in "biufc" and node.dtype.isnative:
             self._node(torch.from_numpy(np.require(node, requirements=["C", "W"])), path, replicas)
             return _ARRAY
+        if kind is Boxes:
+            for box, tensor, ranks in node.parts:
+                self.placed[len(self.keys)] = (node.shape, box)
+                self._node(tensor, path, ranks)
+            return _TENSOR
         return values.encode(node, path, self._allow_pickle)
 
     def _mapping(self, node: Mapping[Any, Any], prefix: str, replicas: Ranks | None) -> Any:

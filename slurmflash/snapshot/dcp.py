@@ -46,7 +46,8 @@ def derive(store: Store, folder: str, files: Sequence[File]) -> dict[str, bytes]
             if (key := ".".join(map(str, path))) not in paths:
                 paths[key] = path
                 if index.tag_of(node) not in _TENSORS:
-                    data = torchfile.saved(index.value(node, _stand_in))
+                    value = index.value(node, _stand_in)
+                    data = value if index.tag_of(node) == "serialized" else torchfile.saved(value)
                     described[key] = _instance("BytesStorageMetadata")
                     places[_instance("MetadataIndex", fqn=key, index=None)] = _place(
                         inner, VALUES, len(values), len(data)

@@ -83,6 +83,7 @@ MAPPINGS: dict[str, Callable[[Any], Any]] = {"dict": dict, "OrderedDict": Ordere
 SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 SCALARS: dict[str, Callable[[Any], Any]] = {
     "bytes": base64.b64decode,
+    "serialized": base64.b64decode,
     "bytearray": lambda text: bytearray(base64.b64decode(text)),
     "complex": lambda parts: complex(*parts),
     "path": Path,
