@@ -288,7 +288,7 @@ class Agent:
         return None
 
 
-def _background(work: Callable[[], None]) -> threading.Thread:
+def _background(work: Callable[[], object]) -> threading.Thread:
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     return thread
