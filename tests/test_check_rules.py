@@ -88,6 +88,17 @@ def test_of_two_nodes_a_slow_link_is_undecided_but_a_dying_probe_is_not():
     assert bad(simulate(2, {1: "dies in a pair"})) == {1: "faulty"}
 
 
+@pytest.mark.parametrize(("on_cpu", "found"), [(False, {0: "slow"}), (True, {})])
+def test_slow_memory_counts_against_a_device_but_not_against_a_cpu(on_cpu, found):
+    def tamper(stage, name, report):
+        if stage == "start":
+            return replace(report, hardware=replace(report.hardware, on_cpu=on_cpu))
+        slow = Report(readings={"device 0": Reading(speeds={"matmul": 100, "memory": 2})})
+        return slow if (stage, name) == ("devices", "n0") else report
+
+    assert bad(simulate(4, {}, tamper=tamper)) == found
+
+
 def test_rounds_do_not_grow_with_the_cluster():
     assert [simulate(count, {}).rounds for count in (1, 2, 4, 8, 9, 1024)] == [1, 2, 4, 3, 3, 3]
     large = simulate(301, {0: "slow", 8: "throttled", 9: "throttled", 300: "dies in a pair"})

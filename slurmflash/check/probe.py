@@ -38,8 +38,9 @@ class Server:
             raise RuntimeError(f"torch {torch.__version__} finds no {name} device")
         self._index, self._device = index, Device(kind, index)
         self._store: dist.TCPStore | None = None
+        model, on_cpu = kind.model(index), self._device.device.type == "cpu"
         return Reading(
-            hardware=Hardware(accelerator=name, model=kind.model(index), devices=count, backend=kind.backend)
+            hardware=Hardware(accelerator=name, model=model, devices=count, backend=kind.backend, on_cpu=on_cpu)
         )
 
     def device(self, shared: bool) -> Reading:

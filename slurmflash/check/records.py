@@ -27,6 +27,7 @@ class Hardware(Struct, frozen=True, kw_only=True):
     model: str
     devices: int
     backend: str
+    on_cpu: bool = False
 
     def __str__(self) -> str:
         return f"{self.devices} x {self.model}"

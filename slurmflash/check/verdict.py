@@ -4,6 +4,7 @@ The roll call and the start of the probes are followed by one or three rounds on
 six on links, however many nodes there are.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
@@ -166,11 +167,13 @@ class _Evidence:
         models = defaultdict(list)
         for name in self.able:
             models[self._hardware[name].accelerator, self._hardware[name].model].append(name)
-        limits = (
-            ("matmul", settings.slow_ratio, settings.floor.matmul),
-            ("memory", settings.bandwidth_ratio, settings.floor.memory),
-        )
         for names in models.values() if self._devices else ():
+            # On a healthy virtual machine, one core's memory bandwidth varies eightfold from second to second.
+            memory_ratio = math.inf if self._hardware[names[0]].on_cpu else settings.bandwidth_ratio
+            limits = (
+                ("matmul", settings.slow_ratio, settings.floor.matmul),
+                ("memory", memory_ratio, settings.floor.memory),
+            )
             for metric, ratio, floor in limits:
                 rounds = [
                     {

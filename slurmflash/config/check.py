@@ -36,7 +36,9 @@ class Check:
         "", "A folder or `s3://...` for each node's earlier results, which runs may share. Default: in `run.dir`."
     )
     slow_ratio: float = setting(1.18, "A device is slow if like ones multiply this many times as fast.", above=1)
-    bandwidth_ratio: float = setting(1.75, "The same for the bandwidth of memory and of links.", above=1)
+    bandwidth_ratio: float = setting(
+        1.75, "The same for the bandwidth of links, and of memory except a CPU's.", above=1
+    )
     timeout: float = duration(60, "The time for one probe or site command, after which it counts as hanging.")
     wait: float = duration(
         300, "How long a check waits for a node to show up, and for a probe to load torch (at least `check.timeout`)."
