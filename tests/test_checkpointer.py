@@ -184,3 +184,17 @@ def test_the_stored_sample_of_format_1_opens(fresh, tmp_path):
     assert optim.state[model.bias]["momentum_buffer"].tolist() == [1, 1]
     assert state["values"] == {"tokens": 7, "pair": (1, b"x")}
     assert stock_load(folder / "step-2")["model"]["weight"].tolist() == [[1, 2], [3, 4]]
+
+
+def test_a_load_fills_the_optimizers_own_tensors_but_not_through_an_alias(fresh):
+    state = trained(0)
+    best = trained(1)["optim"].state_dict()["state"]
+    with fresh() as ckpt:
+        ckpt.save(1, state | {"best": best})
+        other = trained(2)
+        moment = next(iter(other["optim"].state.values()))["exp_avg"]
+        other["best"] = {key: dict(entry) for key, entry in other["optim"].state_dict()["state"].items()}
+        ckpt.load(other)
+    assert_same(other, state)
+    torch.testing.assert_close(other["best"], best, rtol=0, atol=0)
+    assert next(iter(other["optim"].state.values()))["exp_avg"].data_ptr() == moment.data_ptr()

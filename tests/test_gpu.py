@@ -22,8 +22,10 @@ def test_warm_restarts_under_nccl_resume_exactly(machine):
     assert resumed.weights == expected
 
 
-def test_three_ranks_share_the_copy_of_device_state(machine):
-    job = machine.run("worker.per_node=3", "--", SCRIPTS / "on_gpu.py").wait()
+@pytest.mark.parametrize("overlap", [False, True])
+def test_three_ranks_share_the_copy_of_device_state(machine, overlap):
+    job = machine.run("worker.per_node=3", f"ckpt.overlap={overlap}", "--", SCRIPTS / "on_gpu.py").wait()
+    assert len(job.find("pinned: {True}")) == 3
     assert len(job.find("checked step 3 from memory")) == 3
     job = machine.run("worker.per_node=3", "--", SCRIPTS / "on_gpu.py").wait()
     assert len(job.find("checked step 3 from storage")) == 3

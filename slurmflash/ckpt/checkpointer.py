@@ -19,13 +19,11 @@ from slurmflash.ckpt.saved import Saved
 from slurmflash.ckpt.session import Session
 from slurmflash.ckpt.settings import check_pin, settings_for, target
 from slurmflash.ckpt.walk import Walk
-from slurmflash.ckpt.writer import Wanted, Writer
-from slurmflash.errors import CheckpointError, PeerError, StateError, UsageError
+from slurmflash.ckpt.writer import Wanted, Writer, park
+from slurmflash.errors import CheckpointError, StateError, UsageError
 from slurmflash.snapshot.model import About, Rewind
 from slurmflash.snapshot.peers import QUICK_S
 from slurmflash.store.records import printable
-
-_PARK_S = 3600
 
 
 @dataclass(frozen=True)
@@ -131,6 +129,7 @@ class Checkpointer:
     @progress.phase("checkpoint")
     def peek(self, key: str, default: Any = None) -> Any:
         """One value of the snapshot that `load` would use, by its dotted key, or else `default`."""
+        self.wait_for_copy()
         try:
             if not (reader := self._session.reader(None)) or not (saved := Saved.root(reader).find(key)):
                 return default
@@ -153,6 +152,7 @@ class Checkpointer:
             raise StateError(f"cannot save step {step}{after}: steps count up from 0")
         if pin is not None:
             check_pin(pin)
+        self.wait_for_copy()
         session.open()
         due, timed = session.pace.due()
         if not (due or persist or pin):
@@ -162,8 +162,17 @@ class Checkpointer:
         self._save(step, state, Wanted(bool(persist or pin), timed, pin or ""))
         return True
 
+    def wait_for_copy(self) -> None:
+        """With `ckpt.overlap`, returns once the last save is in memory, as every optimizer step does.
+
+        Call it before anything else changes parameters or optimizer state, such as a swap for averaged weights.
+        """
+        if self._writer.overlap:
+            self._writer.overlap.finish()
+
     def wait(self) -> None:
         """Returns once every persist asked for has ended. Raises if the last one was not committed."""
+        self.wait_for_copy()
         if failure := self._session.settle(flush=False):
             raise CheckpointError(failure)
 
@@ -173,6 +182,8 @@ class Checkpointer:
         if session.closed:
             return
         try:
+            self.wait_for_copy()
+            self._writer.end_overlap()
             if (state := session.pace.passed_over) is not None and session.pace.trained_on:
                 self._tell("warning", f"step {session.step} is not saved: an optimizer has stepped since (ckpt.every)")
             elif state is not None:
@@ -194,6 +205,7 @@ class Checkpointer:
             self._abandon()  # waiting would hold up the restart; the keeper persists what is whole
 
     def _abandon(self) -> None:
+        self._writer.end_overlap()
         self._hooks.remove()
         self._loaded = None
         self._session.close()
@@ -209,17 +221,16 @@ class Checkpointer:
             self._hooks.remove()
             self._session.pace.forget()
             random = generators.capture() if self._rng else None
-            park = self._writer.save(self._session.open(), serial, step, walk, random, wanted)
-        if park:
-            with progress.phase("checkpoint"):
-                time.sleep(_PARK_S)
-            raise PeerError(f"parked at step {step}, but the agent did not end this worker in {_PARK_S} s")
+            parks = self._writer.save(self._session.open(), serial, step, walk, random, wanted)
+        if parks:
+            park(step)
 
     def _load(
         self, state: MutableMapping[Any, Any], rewind: Rewind | None, skip: Collection[str], strict: bool
     ) -> int | None:
         if not isinstance(state, MutableMapping):
             raise StateError(f'the state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
+        self.wait_for_copy()
         began, origin = time.monotonic(), ""
         try:
             if not (reader := self._session.reader(rewind)):

@@ -11,6 +11,8 @@ from torch import nn
 from slurmflash.ckpt import shards
 from slurmflash.ckpt.objects import Replicated, local_optimizer, stateful
 
+Address = tuple[int, torch.Size]
+
 
 def refill(node: Any, value: Any, actions: list[Callable[[], Any]], seen: set[int]) -> bool:
     """Plain containers and arrays keep their identity, as the script may have other names for them."""
@@ -55,7 +57,7 @@ def has_data(value: Any) -> bool:
     return dense and value.numel() > 0
 
 
-def address(tensor: torch.Tensor) -> tuple[int, torch.Size]:
+def address(tensor: torch.Tensor) -> Address:
     return shards.local(tensor).data_ptr() or id(tensor), tensor.shape
 
 

@@ -1,6 +1,8 @@
 """Slots as a worker sees them: mapped once, faulted in ahead of the copy, and pinned where CUDA is used."""
 
+import contextlib
 import ctypes
+import functools
 import math
 import mmap
 import threading
@@ -86,11 +88,35 @@ class Mappings:
 
 def copy(targets: list[torch.Tensor], sources: list[torch.Tensor], devices: Collection[torch.device]) -> None:
     """On this worker's threads. Copies to and from `devices` are queued, and waited for once."""
+    copy_on(side_streams(devices), targets, sources)
+
+
+def side_streams(devices: Collection[torch.device]) -> list[torch.Stream]:
+    """One for each device, which goes on after all that this thread has queued there so far."""
+    streams = [_side_stream(device) for device in devices]
+    for stream in streams:
+        stream.wait_stream(torch.accelerator.current_stream(stream.device))
+    return streams
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.Stream:
+    return torch.Stream(device)
+
+
+def copy_on(streams: list[torch.Stream], targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    with contextlib.ExitStack() as stack:
+        for stream in streams:
+            stack.enter_context(stream)
+        enqueue(targets, sources)
+    for stream in streams:
+        stream.synchronize()
+
+
+def enqueue(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         with torch.no_grad():
-            torch._foreach_copy_(targets, sources, non_blocking=bool(devices))
-    for device in devices:
-        torch.accelerator.current_stream(device).synchronize()
+            torch._foreach_copy_(targets, sources, non_blocking=True)
 
 
 def accelerators(tensors: Sequence[torch.Tensor]) -> list[torch.device]:

@@ -125,6 +125,12 @@ def local_optimizer(optimizer: Any) -> Any:
     return optimizer.optim
 
 
+def state_of(optimizer: torch.optim.Optimizer) -> list[Any]:
+    """The values that it keeps for this rank's parameters."""
+    entries = getattr(local_optimizer(optimizer), "state", {}).values()
+    return [value for entry in entries if isinstance(entry, dict) for value in entry.values()]
+
+
 def stateful(node: Any) -> bool:
     return callable(getattr(node, "state_dict", None)) and callable(getattr(node, "load_state_dict", None))
 

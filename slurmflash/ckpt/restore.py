@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from slurmflash.ckpt import shards, values
-from slurmflash.ckpt.inplace import address, has_data, has_objects, load_optimizer, refill
-from slurmflash.ckpt.objects import Parameters, Replicated, find, local_optimizer, resizes_itself, stateful
+from slurmflash.ckpt.inplace import Address, address, has_data, has_objects, load_optimizer, refill
+from slurmflash.ckpt.objects import Parameters, Replicated, find, local_optimizer, resizes_itself, state_of, stateful
 from slurmflash.ckpt.saved import Saved
 from slurmflash.errors import StateError
 from slurmflash.snapshot import index
@@ -45,13 +45,17 @@ class Restore:
         self._trials: list[tuple[list[Any], Callable[[], Any]]] = []  # reads, and a `load_state_dict` that may refuse
         self._resized: list[str] | None = None  # within an object that loads itself: the shapes that differ
         self._parameters = Parameters({})
-        self._in_modules: set[tuple[int, torch.Size]] = set()
+        self._owners: dict[Address, torch.Tensor | None] = {}  # the memory of modules and optimizers, and who fills it
+        self._unclaimed: set[Address] = set()  # of the optimizers
         self._refilled: set[int] = set()
 
     def into(self, state: MutableMapping[Any, Any], saved: Saved) -> None:
         self._parameters = Parameters(state)
         views = [self._parameters.view(module) for _, module in find(state, nn.Module)]
-        self._in_modules = {address(t) for view in views for t in view.state.values() if has_data(t)}
+        in_modules = {address(t) for view in views for t in view.state.values() if has_data(t)}
+        held = [t for _, optimizer in find(state, torch.optim.Optimizer) for t in state_of(optimizer)]
+        self._unclaimed = {address(t) for t in held if has_data(t) and t.ndim} - in_modules
+        self._owners = dict.fromkeys(in_modules | self._unclaimed)
         if state:
             self._container(state, saved)
         self._finish()
@@ -91,8 +95,8 @@ class Restore:
 
     def _unaliased(self, tensor: torch.Tensor) -> torch.Tensor:
         """An entry that begins as `model.state_dict()`, for the best weights so far, must not overwrite the model."""
-        if not isinstance(tensor, nn.Parameter) and has_data(tensor) and address(tensor) in self._in_modules:
-            return torch.empty_like(tensor)
+        if has_data(tensor) and self._owners.get(address(tensor), tensor) is not tensor:
+            return tensor if isinstance(tensor, nn.Parameter) else torch.empty_like(tensor)
         return tensor
 
     def _stateful(self, node: Any, saved: Saved) -> None:
@@ -245,6 +249,10 @@ class Restore:
         if saved.tag != "tensor" or not (item := self._reader.describe(saved.path)).shape:
             return None
         dtype = values.dtype_of(item.dtype)
+        if has_data(live) and (live.shape, live.dtype) == (item.shape, dtype) and address(live) in self._unclaimed:
+            self._unclaimed.remove(where := address(live))  # only once, as entries may begin as one tensor
+            self._owners[where] = live.detach()
+            return self._owners[where]
         for model in (parameter, live):
             if has_data(model) and tuple(model.shape) == item.shape:
                 return torch.empty_like(model, dtype=dtype)

@@ -16,6 +16,8 @@ from slurmflash.snapshot.index import TAG
 
 BUFFER: Ranks = ()  # stands in place of replicas for a buffer inside DDP
 _PLAIN = frozenset([int, float, str, bool, type(None)])
+_TEXT = frozenset([str])
+_TAGS: dict[type, str] = {OrderedDict: "OrderedDict", Counter: "Counter"}
 _TENSOR = {TAG: "tensor"}
 _ARRAY = {TAG: "ndarray"}
 
@@ -29,6 +31,7 @@ class Walk:
         self.placed: dict[int, tuple[tuple[int, ...], Box]] = {}  # for a leaf of `Boxes`: the whole shape, and its box
         self.replicas: list[Ranks | None] = []
         self.partitioned: list[str] = []  # optimizers of whose state each rank has some parameters'
+        self.optimizers: list[torch.optim.Optimizer] = []
         self._world_size = world_size
         self._allow_pickle = allow_pickle
         self._parameters = Parameters(state)
@@ -41,7 +44,7 @@ class Walk:
         kind = type(node)
         if kind in _PLAIN:
             return node
-        if isinstance(node, torch.Tensor):
+        if kind is torch.Tensor or kind is nn.Parameter or (kind is not dict and isinstance(node, torch.Tensor)):
             self.keys.append(path)
             self.tensors.append(node)
             self.replicas.append(replicas)
@@ -80,8 +83,8 @@ class Walk:
 
     def _mapping(self, node: Mapping[Any, Any], prefix: str, replicas: Ranks | None) -> Any:
         tree = {key: self._node(child, f"{prefix}{key}", replicas) for key, child in node.items()}
-        tag = type(node).__name__ if type(node) in (OrderedDict, Counter) else "dict"
-        if tag == "dict" and TAG not in tree and all(type(key) is str for key in tree):
+        tag = _TAGS.get(type(node), "dict")
+        if tag == "dict" and TAG not in tree and _TEXT.issuperset(map(type, tree)):
             return tree
         return {TAG: tag, "v": [[self._key(key, prefix), child] for key, child in tree.items()]}
 
@@ -105,6 +108,7 @@ class Walk:
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: str, declared: Ranks | None) -> Any:
         """In the form of `torch.distributed.checkpoint.state_dict.get_optimizer_state_dict`."""
+        self.optimizers.append(optimizer)
         if (inner := local_optimizer(optimizer)) is not optimizer:
             return self._partitioned(optimizer, inner, path)
         saved = optimizer.state_dict()

@@ -3,9 +3,10 @@
 import contextlib
 import json
 import threading
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from msgspec.structs import replace
@@ -15,14 +16,16 @@ from slurmflash.ckpt import link, memory, shards
 from slurmflash.ckpt.layout import Arrangement, Layout, signature
 from slurmflash.ckpt.memory import Mapped, Mappings
 from slurmflash.ckpt.objects import Ranks
+from slurmflash.ckpt.overlap import Copy, Overlap
 from slurmflash.ckpt.walk import Walk
 from slurmflash.config.ckpt import Ckpt
-from slurmflash.errors import SlurmflashError
+from slurmflash.errors import PeerError, SlurmflashError
 from slurmflash.snapshot import index
 from slurmflash.snapshot.model import About, File, Seal, SnapshotId
 from slurmflash.snapshot.peers import QUICK_S
 from slurmflash.snapshot.worker_service import Lease, Opened
 
+_PARK_S = 3600
 _SLOTS = 3
 _INDEX_BYTES = 16 << 10  # the generators, and plain values
 _INDEX_BYTES_PER_TENSOR = 100
@@ -49,6 +52,7 @@ class Writer:
         self._prepared = 0  # the slot size that the background has been asked for
         self._first_slot = threading.Event()
         self._first_slot.set()
+        self.overlap = Overlap(settings.timeout, park) if settings.overlap else None
 
     def save(
         self, opened: Opened, serial: int, step: int, walk: Walk, generators: dict[str, Any] | None, wanted: Wanted
@@ -83,7 +87,6 @@ class Writer:
         with torch.no_grad():
             for position, row, rows in arranged.cuts:
                 sources[position] = sources[position].narrow(0, row, rows)
-        memory.copy(_views(slot, arranged), sources, devices)
         slot.buffer[arranged.size : size] = text
 
         own_index = File(name=index.index_name(self._rank), size=len(text), group="index", rank=self._rank)
@@ -97,9 +100,22 @@ class Writer:
             rank=self._rank,
             persist=lease.persist or wanted.timed,
         )
-        park = call("seal", bool, QUICK_S, path=lease.path, seal=seal, layout=arranged.token)
-        self._prepare(size, devices)
-        return bool(park)
+
+        def sealed() -> bool:
+            parks = call("seal", bool, QUICK_S, path=lease.path, seal=seal, layout=arranged.token)
+            self._prepare(size, devices)
+            return bool(parks)
+
+        copy = Copy(step, arranged.token, walk, arranged.leaves, _views(slot, arranged), sources, devices, sealed)
+        if self.overlap and self.overlap.begin(copy):
+            return False
+        memory.copy(copy.targets, sources, devices)
+        return sealed()
+
+    def end_overlap(self) -> None:
+        if self.overlap:
+            self.overlap.close()
+            self.overlap = None
 
     def expect(self, opened: Opened, walk: Walk) -> None:
         """Readies the layout and the slots for a state that is going to be saved."""
@@ -134,6 +150,12 @@ class Writer:
             client.close()
 
         threading.Thread(target=prepare, name="slurmflash-prepare", daemon=True).start()
+
+
+def park(step: int) -> NoReturn:
+    with progress.phase("checkpoint"):
+        time.sleep(_PARK_S)
+    raise PeerError(f"parked at step {step}, but the agent did not end this worker in {_PARK_S} s")
 
 
 def _frame(slot: Mapped, arranged: Arrangement) -> None:

@@ -29,6 +29,9 @@ class Ckpt:
     persist_every: float = setting(
         0.0, "The time between persists, beside those that the script asks for; 0 for none.", duration=True, least=0
     )
+    overlap: bool = setting(
+        False, "Copy parameters and optimizer state beside the next forward and backward pass, and not within `save`."
+    )
     resume_from: str = setting(
         "",
         "A step or a pin to go back to, abandoning all after it. Each value acts once in a folder; "

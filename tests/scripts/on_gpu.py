@@ -40,8 +40,13 @@ if os.environ["SLURMFLASH_ATTEMPT"] == "0":
         if step:
             torch.cuda._sleep(200_000_000)  # the copy must wait for work that is still queued
             ckpt.save(step, state)
-    torch.save([plain(state), torch.rand(4, device="cuda")], f"expected-{rank}.pt")
-    assert all(view.is_pinned() for slot in ckpt._mappings._mapped.values() for view in slot.views[1])
+            if step == 3:
+                expected = [plain(state), torch.rand(4, device="cuda")]
+                state["model"](torch.randn(8, 1024, device="cuda")).sum().backward()  # none of this is in the snapshot
+                state["optim"].step()
+    torch.save(expected, f"expected-{rank}.pt")
+    ckpt.wait_for_copy()
+    print("pinned:", {view.is_pinned() for slot in ckpt._session.mappings._mapped.values() for view in slot.views[1]})
     dist.barrier()
     os.kill(os.getpid(), signal.SIGKILL)
 
