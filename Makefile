@@ -3,9 +3,9 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: help install demo test test-quick test-gpu lint bench docs
+.PHONY: help install demo test test-quick test-frameworks test-gpu lint bench docs
 help:  ## list the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 12
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
 install: .venv/installed  ## make .venv, with slurmflash and the development tools
 
@@ -15,15 +15,26 @@ install: .venv/installed  ## make .venv, with slurmflash and the development too
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
+# DeepSpeed's setup imports torch, so it is built against the one that is here, and without its CUDA operators.
+.venv/frameworks: .venv/installed tests/frameworks.txt tests/frameworks-nodeps.txt
+	$(BIN)/python -m pip install --quiet '$(TORCH)' --requirement tests/frameworks.txt
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-deps --no-build-isolation \
+		--requirement tests/frameworks-nodeps.txt
+	touch $@
+
 demo: install  ## train on two local nodes, kill a worker, and show the resume
 	$(BIN)/python examples/demo.py
 
-test: install  ## all tests; as root, also those on a real Slurm and NFS
+test: .venv/frameworks  ## all tests; as root, also those on a real Slurm and NFS
 	tests/testbed/setup
 	$(BIN)/python -m pytest $(ARGS)
 
 test-quick: install  ## the tests that need no cluster or server, in under a minute
 	$(BIN)/python -m pytest -m 'not slow and not cluster' $(ARGS)
+
+test-frameworks: .venv/frameworks  ## the frameworks' further cases, which take too long for CI
+	tests/testbed/setup
+	$(BIN)/python -m pytest --frameworks $(ARGS)
 
 test-gpu: install  ## the tests and the benchmark of the CUDA paths; needs one GPU
 	$(BIN)/python -m pytest --gpu $(ARGS)
@@ -36,7 +47,7 @@ lint: install  ## ruff, mypy, shellcheck and import-linter
 	$(BIN)/shellcheck .ci/run sbin/*.sbatch tests/testbed/minicluster tests/testbed/realnfs tests/testbed/setup
 	$(BIN)/lint-imports
 
-bench: install  ## the figures of docs/performance.md
+bench: .venv/frameworks  ## the figures of docs/performance.md
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 docs: install  ## write docs/configuration.md's table from the schema

@@ -33,6 +33,7 @@ os.environ |= {
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests of the CUDA paths, and only those")
+    parser.addoption("--frameworks", action="store_true", help="run the frameworks' further cases, and only those")
 
 
 def pytest_configure(config):
@@ -42,9 +43,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    wanted = config.getoption("--gpu")
-    config.hook.pytest_deselected(items=[item for item in items if bool(item.get_closest_marker("gpu")) != wanted])
-    items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == wanted]
+    for name in ("gpu", "frameworks"):
+        wanted = config.getoption(f"--{name}")
+        config.hook.pytest_deselected(items=[item for item in items if bool(item.get_closest_marker(name)) != wanted])
+        items[:] = [item for item in items if bool(item.get_closest_marker(name)) == wanted]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

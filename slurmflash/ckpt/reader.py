@@ -115,6 +115,15 @@ class Reader:
                 self._relay(read)
         memory.copy(targets, sources, memory.accelerators(targets))
 
+    def whole(self, name: str) -> memoryview:
+        """A file, brought to this node once for all its ranks."""
+        self.from_peer |= self._foreign(name)
+        if name not in self._places:
+            self._places |= self._call("locate", dict[str, Place], names=[name], fetch=True)
+        place = self._places[name]
+        self._mappings[place.path].populate(place.offset, place.size)
+        return self._bytes(name, 0, place.size)
+
     def _foreign(self, name: str) -> bool:
         return self.source.origin == "memory" and (name not in self._places or self._places[name].fetched)
 

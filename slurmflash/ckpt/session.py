@@ -76,9 +76,9 @@ class Session:
         finally:
             self._saving = False
 
-    def settle(self, *, flush: bool) -> str:
-        """Waits for the persists; the failure of the last."""
-        if self.closed or not self.serial:
+    def settle(self, *, flush: bool, resumed: bool = False) -> str:
+        """Waits for the persists; the failure of the last. With `resumed`, even if it has only loaded."""
+        if self.closed or not (self.serial or (resumed and self.opened)):
             return ""
         limit = self._settings.saver_timeout + 6 * self._settings.timeout
         with progress.phase("checkpoint"):

@@ -16,9 +16,13 @@ from slurmflash.snapshot.model import PIN
 _OF_ONE_FOLDER = ("resume_from", "archive")  # they would do harm to a folder that the script only reads
 
 
+def inherited() -> Ckpt:
+    text = os.environ.get("SLURMFLASH_CKPT")
+    return msgspec.json.decode(text, type=Ckpt) if text else Ckpt(dir="checkpoints")
+
+
 def settings_for(folder: str | os.PathLike[str] | None, given: dict[str, Any]) -> Ckpt:
-    inherited = os.environ.get("SLURMFLASH_CKPT")
-    settings = msgspec.json.decode(inherited, type=Ckpt) if inherited else Ckpt(dir="checkpoints")
+    settings = inherited()
     own = location("the checkpoint folder", settings.dir if folder is None else os.fspath(folder))
     for name in _OF_ONE_FOLDER:
         if getattr(settings, name) and name not in given and own != location("ckpt.dir", settings.dir):

@@ -5,7 +5,7 @@ import json
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from slurmflash import progress
 from slurmflash.ckpt import link, memory, shards
+from slurmflash.ckpt.documents import Document, Placed
 from slurmflash.ckpt.layout import Arrangement, Layout, signature
 from slurmflash.ckpt.memory import Mapped, Mappings
 from slurmflash.ckpt.objects import Ranks
@@ -21,7 +22,7 @@ from slurmflash.ckpt.walk import Walk
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import PeerError, SlurmflashError
 from slurmflash.snapshot import index
-from slurmflash.snapshot.model import About, File, Seal, SnapshotId
+from slurmflash.snapshot.model import About, File, Seal, Shown, SnapshotId
 from slurmflash.snapshot.peers import QUICK_S
 from slurmflash.snapshot.worker_service import Lease, Opened
 
@@ -39,6 +40,8 @@ class Wanted:
     persist: bool = False  # by the script, which then waits for the persists before
     timed: bool = False  # by the clock, which has made sure that storage is idle
     pin: str = ""
+    files: Mapping[str, Document] = field(default_factory=dict)  # a framework's own, by their paths in `shown`
+    shown: Shown | None = None
 
 
 class Writer:
@@ -69,7 +72,8 @@ class Writer:
         if walk.partitioned:
             content["partitioned"] = walk.partitioned
         text = json.dumps(content, separators=(",", ":"), check_circular=False).encode()
-        size = arranged.size + len(text)
+        placed = Placed(wanted.files, self._rank, arranged.size)
+        size = placed.end + len(text)
 
         limit = self._settings.max_wait + self._settings.timeout
         with progress.phase("checkpoint"):
@@ -80,23 +84,24 @@ class Writer:
         sources = [walk.tensors[leaf] for leaf in arranged.leaves]
         if layout.distributed:
             sources = [shards.local(source) for source in sources]
-        devices = memory.accelerators(sources)
+        devices = memory.accelerators(sources + placed.tensors)
         slot.warm(devices[0] if devices else None)
         if lease.layout != arranged.token:
             _frame(slot, arranged)
         with torch.no_grad():
             for position, row, rows in arranged.cuts:
                 sources[position] = sources[position].narrow(0, row, rows)
-        slot.buffer[arranged.size : size] = text
+        memory.copy(placed.frame(slot), placed.tensors, devices if placed.tensors else ())
+        slot.buffer[placed.end : size] = text
 
         own_index = File(name=index.index_name(self._rank), size=len(text), group="index", rank=self._rank)
         seal = Seal(
             history=opened.status.history,
             id=SnapshotId(opened.status.attempt, serial, step),
-            about=replace(self._about, pin=wanted.pin),
-            groups={**layout.groups, "index": len(self._about.ranks)},
-            files=(*arranged.files, own_index),
-            offsets=(*arranged.offsets, arranged.size),
+            about=replace(self._about, pin=wanted.pin, shown=wanted.shown),
+            groups={**layout.groups, **placed.groups, "index": len(self._about.ranks)},
+            files=(*arranged.files, *placed.files, own_index),
+            offsets=(*arranged.offsets, *placed.offsets, placed.end),
             rank=self._rank,
             persist=lease.persist or wanted.timed,
         )
@@ -117,12 +122,12 @@ class Writer:
             self.overlap.close()
             self.overlap = None
 
-    def expect(self, opened: Opened, walk: Walk) -> None:
-        """Readies the layout and the slots for a state that is going to be saved."""
+    def expect(self, opened: Opened, walk: Walk, more: int = 0) -> None:
+        """Readies the layout and the slots for a state that is going to be saved, with `more` bytes of files."""
         layout = self._layout_for(walk)
         here = set(opened.neighbours)
         arranged = layout.arrange({g: tuple(r for r in ranks if r in here) for g, ranks in layout.holders.items()})
-        size = arranged.size + _INDEX_BYTES + _INDEX_BYTES_PER_TENSOR * len(walk.keys)
+        size = arranged.size + more + _INDEX_BYTES + _INDEX_BYTES_PER_TENSOR * len(walk.keys)
         self._prepare(size, memory.accelerators(walk.tensors), first=True)
 
     def _layout_for(self, walk: Walk) -> Layout:

@@ -7,7 +7,7 @@ from functools import partial
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import DamagedError, SlurmflashError
 from slurmflash.events import Emit
-from slurmflash.snapshot import catalog, commits, dcp, integrity, readers
+from slurmflash.snapshot import catalog, commits, dcp, integrity, readers, showing
 from slurmflash.snapshot.catalog import Listing
 from slurmflash.snapshot.model import SnapshotId
 from slurmflash.store import Store, open_store
@@ -85,3 +85,4 @@ def _copy(store: Store, target: Store, snapshot: SnapshotId) -> None:
             chunks = partial(integrity.stream, store, commit.path, file)
             target.put_from(f"{commit.path}/{file.name}", file.size, chunks)
         commits.publish(target, commit, target.get(f"{commit.path}/{dcp.METADATA}"))
+        showing.show(target, commit, tidy=False)

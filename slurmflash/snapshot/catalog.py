@@ -2,6 +2,7 @@
 
     step-120/commit-3.20.json           the commit record of attempt 3's save 20. Write-once
     step-120/pin-3.20-best              empty; gives the step a name, until a later commit takes that
+    step-120/unshown-3.20               empty; the commit has yet to get a framework's names: see `showing`
     step-120/.metadata                  what stock DCP reads
     step-120/3.20-9f2c41d0/             one persist's files. No other persist ever writes here
     step-120/3.20-9f2c41d0/done-n1.json a node's marker: its files are whole
@@ -63,6 +64,7 @@ class Listing:
     pin_marks: list[tuple[str, SnapshotId]] = field(default_factory=list)
     voids: list[Void] = field(default_factory=list)
     empty: list[int] = field(default_factory=list)  # steps whose folder has nothing in it
+    unshown: list[SnapshotId] = field(default_factory=list)
 
     def void(self, snapshot: SnapshotId) -> bool:
         return any(void.covers(snapshot) for void in self.voids)
@@ -116,6 +118,10 @@ def pin_key(name: str, snapshot: SnapshotId) -> str:
     return f"{step_folder(snapshot.step)}/pin-{snapshot.attempt}.{snapshot.serial}-{name}"
 
 
+def unshown_key(snapshot: SnapshotId) -> str:
+    return f"{step_folder(snapshot.step)}/unshown-{snapshot.attempt}.{snapshot.serial}"
+
+
 def new_persist_folder(snapshot: SnapshotId) -> str:
     return f"{step_folder(snapshot.step)}/{snapshot.attempt}.{snapshot.serial}-{secrets.token_hex(4)}"
 
@@ -128,7 +134,7 @@ def scan(store: Store, steps: list[int] | None = None) -> Listing:
         voids = rollbacks.voids(store) if rollbacks.FOLDER in top else []
         found = [re.fullmatch(r"step-(0|[1-9]\d*)", name, re.ASCII) for name in top if top[name] == FOLDER]
         steps = [int(match[1]) for match in found if match]
-    records, persists, marks, empty = [], [], [], []
+    records, persists, marks, empty, unshown = [], [], [], [], []
     with ThreadPoolExecutor(16) as threads:
         listings = (threads.map if len(steps) > 4 else map)(store.list, map(step_folder, steps))
         for step, names in zip(steps, listings, strict=True):
@@ -138,10 +144,12 @@ def scan(store: Store, steps: list[int] | None = None) -> Listing:
                     records.append(SnapshotId(int(match[1]), int(match[2]), step))
                 elif match := re.fullmatch(rf"pin-(\d+)\.(\d+)-({PIN})", name, re.ASCII):
                     marks.append((match[3], SnapshotId(int(match[1]), int(match[2]), step)))
+                elif match := re.fullmatch(r"unshown-(\d+)\.(\d+)", name, re.ASCII):
+                    unshown.append(SnapshotId(int(match[1]), int(match[2]), step))
                 elif size == FOLDER and (match := re.fullmatch(r"(\d+)\.(\d+)-[0-9a-f]{8}", name, re.ASCII)):
                     snapshot = SnapshotId(int(match[1]), int(match[2]), step)
                     persists.append((snapshot, f"{step_folder(step)}/{name}"))
-    return Listing(sorted(records), sorted(persists), marks, voids, empty)
+    return Listing(sorted(records), sorted(persists), marks, voids, empty, sorted(unshown))
 
 
 def read_commit(store: Store, snapshot: SnapshotId) -> Commit:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from slurmflash.errors import CheckpointError, DamagedError
-from slurmflash.snapshot import catalog, dcp
+from slurmflash.snapshot import catalog, dcp, showing
 from slurmflash.snapshot.catalog import Commit, Marker, checksum
 from slurmflash.snapshot.model import File
 from slurmflash.store import Store
@@ -32,7 +32,7 @@ def commit(store: Store, folder: str) -> Commit:
         raise DamagedError(f"{store.url(folder)} has the done marker of another snapshot")
     refuse_foreign(store, first.id.step)
     try:
-        derived = PUBLISHERS[first.about.layout](store, folder, files)
+        derived = PUBLISHERS[first.about.layout](store, folder, [file for file in files if not file.path])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError(f"{store.url(folder)} holds a damaged index ({error!r})") from None
     for key, data in derived.items():
@@ -47,7 +47,9 @@ def commit(store: Store, folder: str) -> Commit:
             File(name=key, size=len(data), group="", rank=0, checksum=checksum(data)) for key, data in derived.items()
         ),
     )
-    return publish(store, record, derived[dcp.METADATA])
+    record = publish(store, record, derived[dcp.METADATA])
+    showing.show(store, record)
+    return record
 
 
 def refuse_foreign(store: Store, step: int) -> None:
@@ -64,6 +66,8 @@ def publish(store: Store, record: Commit, metadata: bytes | None) -> Commit:
         store.put(f"{step}/.metadata", metadata)
     if record.about.pin:
         store.put(catalog.pin_key(record.about.pin, record.id), b"")
+    if record.about.shown:
+        store.put(catalog.unshown_key(record.id), b"")
     created = store.create(catalog.commit_key(record.id), catalog.summed(record))
     if created and not store.list(record.path).keys() >= {file.name for file in record.files}:
         store.delete(catalog.commit_key(record.id))  # writing it has made the folder again

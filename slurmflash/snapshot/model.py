@@ -8,6 +8,8 @@ from slurmflash.store.records import Record
 
 PAGE = 4096  # files start on page boundaries of their slot, which direct I/O needs
 Name = Annotated[str, Meta(pattern=r"^\w[\w.-]*\Z", max_length=200)]  # cannot point outside its folder
+INSIDE = r"(?!(.*/)?\.{0,2}(/|\Z))[^\x00\n]+"  # a relative path that stays in its folder
+Inside = Annotated[str, Meta(pattern=rf"^({INSIDE})?\Z", max_length=1000)]
 PIN = r"[A-Za-z][A-Za-z0-9_.-]{0,63}"
 Count = Annotated[int, Meta(ge=0)]
 
@@ -33,6 +35,21 @@ class File(Struct, frozen=True, kw_only=True):
     group: str
     rank: Count  # a rank that will want it back
     checksum: str = ""  # set when it is written
+    path: Inside = ""  # for a framework's own file, what it is called in `Shown.folder`
+
+
+class Shown(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How a commit appears to a framework, beside the `step-N` folders. `showing` carries it out."""
+
+    folder: Inside = ""  # appears with all its files at once; "" puts them at the top
+    last: Inside = ""  # the file by which the framework knows a whole folder
+    dcp: tuple[Inside, ...] = ()  # subfolders that get the snapshot's state in DCP's format
+    aliases: dict[Inside, Inside] = {}  # further names at the top, each for the path of one of the files
+    pointers: dict[Inside, bytes] = {}  # small files at the top, such as `latest`
+    series: str = ""  # of the folders that are called this and a number...
+    keep: Count = 0  # ...only this many stay, unless it is 0
+    spare: tuple[str, ...] = ()  # these count among them, and always stay
+    remove: tuple[Inside, ...] = ()  # files at the top that the framework wants no more
 
 
 class About(Struct, frozen=True, kw_only=True):
@@ -40,6 +57,7 @@ class About(Struct, frozen=True, kw_only=True):
     savers: tuple[Count, ...] | None = None  # None: all ranks
     layout: str = "dcp"  # who derives the files that other loaders need; see `commits.PUBLISHERS`
     pin: Annotated[str, Meta(pattern=rf"^({PIN})?\Z")] = ""
+    shown: Shown | None = None
 
     @property
     def ranks(self) -> tuple[int, ...]:

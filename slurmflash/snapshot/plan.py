@@ -48,7 +48,7 @@ def gather(seals: Mapping[Node, Iterable[Seal]], history: str) -> list[Held]:
         files = {file.name: file for _, seal in parts for file in seal.files}
         persist = any(seal.persist for _, seal in parts)
         stored = any(seal.stored for _, seal in parts)
-        about = max((seal.about for _, seal in parts), key=lambda about: about.pin)
+        about = max((seal.about for _, seal in parts), key=lambda about: (about.shown is not None, about.pin))
         snapshots.append(Held(snapshot, history, about, groups, files, dict(holders), persist, stored))
     return snapshots
 

@@ -8,7 +8,7 @@ from typing import Literal
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, DamagedError, StoreError
 from slurmflash.events import Emit
-from slurmflash.snapshot import catalog, commits, integrity, plan, readers
+from slurmflash.snapshot import catalog, commits, integrity, plan, readers, showing
 from slurmflash.snapshot.catalog import Listing
 from slurmflash.snapshot.model import Node, Seal, SnapshotId, Source
 from slurmflash.snapshot.peers import Peers
@@ -21,6 +21,7 @@ _LOOKS = 5
 def take_stock(store: Store, in_memory: Sequence[SnapshotId]) -> Listing:
     """Also commits a persist whose files are all there, but whose committer died."""
     listing = catalog.scan(store)
+    showing.repair(store, listing)
     known = max([*listing.records, *in_memory], default=None)
     for snapshot, folder in reversed(listing.persists):
         if (known is None or snapshot > known) and not listing.void(snapshot):

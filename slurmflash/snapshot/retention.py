@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection
 
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import DamagedError
-from slurmflash.snapshot import catalog, readers
+from slurmflash.snapshot import catalog, readers, showing
 from slurmflash.snapshot.catalog import Listing
 from slurmflash.snapshot.model import SnapshotId, human
 from slurmflash.store import Store
 
-_OURS = re.compile(r"(rank-\d+|shared-\w+-\d+|values)\.(distcp|json)|done-.+\.json|metadata")
+_OURS = re.compile(r"(rank-\d+|shared-\w+-\d+|values)\.(distcp|json)|done-.+\.json|metadata|file-\d+-\d+")
 
 
 def chosen(listing: Listing, settings: Ckpt) -> set[SnapshotId]:
@@ -70,11 +70,17 @@ def _left_over(store: Store, listing: Listing, snapshot: SnapshotId, folder: str
 
 def discard(store: Store, folder: str, *, whole_step: bool) -> None:
     step = folder.partition("/")[0]
-    if whole_step and not any(name.endswith(".distcp") for name in store.list(step)):
+    names = store.list(step) if whole_step else {}
+    if whole_step and not any(name.endswith(".distcp") for name in names):
         store.delete(f"{step}/.metadata")
+    for name in names:
+        if re.fullmatch(r"unshown-\d+\.\d+", name):
+            store.delete(f"{step}/{name}")
     for name in sorted(store.list(folder)):  # markers first
         if _OURS.fullmatch(name):
             store.delete(f"{folder}/{name}")
+        elif name.startswith(showing.STAGE):
+            showing.delete_tree(store, f"{folder}/{name}")
     store.discard_folder(folder)
     if whole_step:
         store.discard_folder(step)

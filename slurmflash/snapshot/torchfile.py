@@ -7,7 +7,7 @@ writes, which it must go on reading. Tests read them back with stock torch.
 import pickle
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -49,7 +49,7 @@ def size(extents: tuple[int, ...]) -> Call:
 
 def saved(value: Any) -> bytes:
     """A file from which `torch.load` gives `value`."""
-    return b"".join(_archive(dumps(value), None))
+    return archive(heading(dumps(value)))[0][0]
 
 
 @lru_cache(maxsize=4096)
@@ -65,7 +65,9 @@ def frame(dtype: str, sizes: tuple[int, ...], length: int) -> tuple[bytes, bytes
     storage = _Persistent(("storage", Global("torch.storage", "UntypedStorage"), "0", "cpu", length))
     hooks = Call(Global("collections", "OrderedDict"), ())
     arguments = (storage, 0, sizes, tuple(reversed(strides)), False, hooks, Global("torch", dtype))
-    return _archive(dumps(Call(Global("torch._utils", "_rebuild_tensor_v3"), arguments)), length)
+    pickled = dumps(Call(Global("torch._utils", "_rebuild_tensor_v3"), arguments))
+    (before, after), _ = archive([*heading(pickled), ("data/0", length)])
+    return before, after
 
 
 def _opcodes(value: Any) -> Iterator[bytes]:
@@ -91,23 +93,38 @@ def _opcodes(value: Any) -> Iterator[bytes]:
         yield pickle.dumps(value, 2)[2:-1]
 
 
-def _archive(pickled: bytes, payload: int | None) -> tuple[bytes, bytes]:
-    """A zip archive in two halves, with a gap for `payload` bytes. It is ZIP64, so any size will do."""
-    members = [("data.pkl", pickled), ("byteorder", b"little"), ("version", b"3\n")]
-    head, directory = bytearray(), bytearray()
-    entries = [(name, data, len(data)) for name, data in members]
-    entries += [] if payload is None else [("data/0", b"", payload)]
-    for name, data, length in entries:
-        path, at = f"archive/{name}".encode(), len(head)
+def archive(members: Iterable[tuple[str, bytes | int]]) -> tuple[list[bytes], list[int]]:
+    """A zip archive, as the bytes around the gaps that it has for members given only by length, and where those start.
+
+    It is ZIP64, so any size will do.
+    """
+    between, starts, head, directory, at, count = [], [], bytearray(), bytearray(), 0, 0
+    for name, data in members:
+        path, gap = f"archive/{name}".encode(), isinstance(data, int)
+        length, crc = (data, 0) if isinstance(data, int) else (len(data), zlib.crc32(data))
         extra = struct.pack("<HHQQ", 1, 16, length, length)
-        padding = -(at + 30 + len(path) + len(extra) + 4) % _ALIGNMENT if name == "data/0" else 0
+        padding = -(at + 30 + len(path) + len(extra) + 4) % _ALIGNMENT if gap else 0
         padded = extra + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
-        common = struct.pack("<5H3IH", 45, 0, 0, 0, 33, zlib.crc32(data), _IN_EXTRA, _IN_EXTRA, len(path))
-        head += b"PK\3\4" + common + struct.pack("<H", len(padded)) + path + padded + data
+        common = struct.pack("<5H3IH", 45, 0, 0, 0, 33, crc, _IN_EXTRA, _IN_EXTRA, len(path))
+        head += (header := b"PK\3\4" + common + struct.pack("<H", len(padded)) + path + padded)
+        if at >= _IN_EXTRA:
+            extra = struct.pack("<HHQQQ", 1, 24, length, length, at)
         directory += b"PK\1\2" + struct.pack("<H", 45) + common
-        directory += struct.pack("<4H2I", len(extra), 0, 0, 0, 0, at) + path + extra
-    start, count = len(head) + (payload or 0), len(entries)
-    end = struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, 45, 45, 0, 0, count, count, len(directory), start)
-    end += struct.pack("<4sIQI", b"PK\6\7", 0, start + len(directory), 1)
-    end += struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, count, count, len(directory), min(start, _IN_EXTRA), 0)
-    return bytes(head), bytes(directory + end)
+        directory += struct.pack("<4H2I", len(extra), 0, 0, 0, 0, min(at, _IN_EXTRA)) + path + extra
+        if isinstance(data, int):
+            between.append(bytes(head))
+            starts.append(at + len(header))
+            head.clear()
+        else:
+            head += data
+        at, count = at + len(header) + length, count + 1
+    few = min(count, 0xFFFF)
+    end = struct.pack("<4sQ2H2I4Q", b"PK\6\6", 44, 45, 45, 0, 0, count, count, len(directory), at)
+    end += struct.pack("<4sIQI", b"PK\6\7", 0, at + len(directory), 1)
+    end += struct.pack("<4s4H2IH", b"PK\5\6", 0, 0, few, few, len(directory), min(at, _IN_EXTRA), 0)
+    return [*between, bytes(head + directory + end)], starts
+
+
+def heading(pickled: bytes) -> list[tuple[str, bytes | int]]:
+    """The members of a file of `torch.save`, other than its storages."""
+    return [("data.pkl", pickled), ("byteorder", b"little"), ("version", b"3\n")]

@@ -38,6 +38,10 @@ class Store(ABC):
     def put_from(self, key: str, size: int, chunks: Callable[[int], Iterable[bytes | memoryview]]) -> None:
         """As `put`, in bounded memory. `chunks(length)` gives the data anew; if it raises, nothing appears."""
 
+    @abstractmethod
+    def copy(self, source: str, key: str, size: int) -> None:
+        """Gives `key` the content of `source`, which has that size, where possible without moving it."""
+
     def free(self) -> int | None:
         """The bytes that may still be written, where that is known."""
         return None

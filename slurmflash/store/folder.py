@@ -53,6 +53,47 @@ class FolderStore(Store):
 
         self._retried("write", key, request)
 
+    def copy(self, source: str, key: str, size: int) -> None:
+        def chunks(length: int) -> Iterator[bytes]:
+            return (_read(self.url(source), at, length) for at in range(0, size, length))
+
+        def link() -> bool:
+            staged = os.path.join(folder := self._folder_of(key), _UNFINISHED + secrets.token_hex(8))
+            try:
+                self._look_again(source)
+                os.link(self.url(source), staged)
+            except OSError as error:
+                if error.errno in (errno.EPERM, errno.EXDEV, errno.ENOTSUP, errno.ENOSYS):  # as BeeGFS, between folders
+                    return False
+                raise
+            try:
+                os.replace(staged, self.url(key))
+            finally:
+                with contextlib.suppress(OSError):  # it stays if both are names of one file already
+                    os.unlink(staged)
+            _sync_folder(folder)
+            return True
+
+        if not self._retried("write", key, link):
+            self.put_from(key, size, chunks)
+
+    def rename(self, source: str, key: str) -> None:
+        """Moves a folder. Does nothing if it has gone, or if `key` is a folder with something in it."""
+
+        def request() -> None:
+            folder = self._folder_of(key)
+            try:
+                self._found(source, lambda path: os.rename(path, self.url(key)))
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+            _sync_folder(folder)
+
+        self._retried("rename", source, request)
+
+    def is_link(self, key: str) -> bool:
+        return os.path.islink(self.url(key))
+
     def free(self) -> int | None:
         try:
             disk = os.statvfs(self.root)
@@ -150,16 +191,21 @@ class FolderStore(Store):
             with contextlib.suppress(OSError):
                 os.link(parent, path)
 
+    def _folder_of(self, key: str) -> str:
+        """Makes it, if need be."""
+        self._look_again(key)
+        folder = self.root
+        for part in key.split("/")[:-1]:
+            _make_folder(folder := os.path.join(folder, part))
+        return folder
+
     @contextlib.contextmanager
     def _opened(self, key: str, path: str, flags: int, mode: int) -> Iterator[int]:
         flags |= os.O_WRONLY | os.O_CREAT
         try:
             descriptor = os.open(path, flags, mode)
         except FileNotFoundError:
-            self._look_again(key)
-            folder = self.root
-            for part in key.split("/")[:-1]:
-                _make_folder(folder := os.path.join(folder, part))
+            self._folder_of(key)
             descriptor = os.open(path, flags, mode)
         try:
             yield descriptor

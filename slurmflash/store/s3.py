@@ -22,6 +22,7 @@ from slurmflash.store.base import FOLDER, Store
 T = TypeVar("T")
 U = TypeVar("U")
 _PART = 16 << 20
+_COPIED_PART = 256 << 20
 _MOST_PARTS = 10_000
 _PARALLEL = 4
 # Stands beside an object during its upload. Else a dead writer's upload could not be found: its folder might
@@ -67,6 +68,26 @@ class S3Store(Store):
             whole = b"".join(chunks(_PART))
             self._retried("write", key, lambda: self._call("put_object", key, Body=whole))
             return
+
+        def send(part: dict[str, Any], chunk: bytes | memoryview) -> Any:
+            return self._call("upload_part", key, Body=bytes(chunk), **part)
+
+        self._in_parts(key, size, chunks(max(_PART, -(-size // _MOST_PARTS))), send)
+
+    def copy(self, source: str, key: str, size: int) -> None:
+        origin = {"CopySource": {"Bucket": self._bucket, "Key": self._prefix + source}}
+        length = max(_COPIED_PART, -(-size // _MOST_PARTS))
+
+        def send(part: dict[str, Any], start: int) -> Any:
+            span = f"bytes={start}-{min(start + length, size) - 1}"
+            return self._call("upload_part_copy", key, CopySourceRange=span, **origin, **part)["CopyPartResult"]
+
+        if size <= length:
+            self._retried("write", key, lambda: self._call("copy_object", key, **origin))
+        else:
+            self._in_parts(key, size, range(0, size, length), send)
+
+    def _in_parts(self, key: str, size: int, tasks: Iterable[U], request: Callable[[dict[str, Any], U], Any]) -> None:
         self.put(key + _UPLOADING, b"")
         tries = 0
 
@@ -77,11 +98,9 @@ class S3Store(Store):
 
         upload = self._retried("write", key, begin)
 
-        def send(numbered: tuple[int, bytes | memoryview]) -> dict[str, Any]:
-            part, body = {"PartNumber": numbered[0]}, bytes(numbered[1])
-            reply = self._retried(
-                "write", key, lambda: self._call("upload_part", key, UploadId=upload, Body=body, **part)
-            )
+        def send(numbered: tuple[int, U]) -> dict[str, Any]:
+            part = {"PartNumber": numbered[0]}
+            reply = self._retried("write", key, lambda: request({**part, "UploadId": upload}, numbered[1]))
             return {**part, "ETag": reply["ETag"]}
 
         def complete() -> None:
@@ -92,7 +111,7 @@ class S3Store(Store):
                     raise
 
         try:
-            parts = self._each(send, enumerate(chunks(max(_PART, -(-size // _MOST_PARTS))), 1))
+            parts = self._each(send, enumerate(tasks, 1))
             self._retried("write", key, complete)
         except SlurmflashError:
             with contextlib.suppress(*self.faults):  # discard_folder gets another chance at it

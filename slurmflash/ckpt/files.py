@@ -1,0 +1,81 @@
+"""A framework's files as its loader gets them, from a snapshot or from a folder in storage."""
+
+import contextlib
+import io
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import IO, Any, cast
+
+from slurmflash.errors import DamagedError
+from slurmflash.store import FOLDER, Store
+
+_CHUNK = 1 << 30  # Linux writes less than 2 GiB at a time
+
+
+class Files:
+    def __init__(self, sizes: dict[str, int], read: Callable[[str], memoryview]) -> None:
+        self.sizes = sizes  # by path
+        self._read = read
+
+    def open(self, path: str) -> IO[bytes]:
+        return cast(IO[bytes], _Opened(self._read(path)))
+
+    @contextlib.contextmanager
+    def mounted(self, wanted: Callable[[str], bool] = lambda path: True) -> Iterator[str]:
+        """A local folder, for a loader that takes only paths. Files that are not wanted are there, but empty.
+
+        The others are links to anonymous memory, which a worker that is killed does not leave behind.
+        """
+        with tempfile.TemporaryDirectory(prefix="slurmflash-") as folder, contextlib.ExitStack() as stack:
+            for path in self.sizes:
+                (link := Path(folder, path)).parent.mkdir(parents=True, exist_ok=True)
+                if not wanted(path):
+                    link.touch()
+                    continue
+                stack.callback(os.close, descriptor := os.memfd_create("slurmflash"))
+                data, done = self._read(path), 0
+                while done < len(data):
+                    done += os.write(descriptor, data[done : done + _CHUNK])
+                link.symlink_to(f"/proc/{os.getpid()}/fd/{descriptor}")
+            yield folder
+
+
+def stored(store: Store, folder: str) -> Files:
+    def below(inner: str) -> Iterator[tuple[str, int]]:
+        for name, size in store.list(f"{folder}/{inner}".strip("/"), sizes=True).items():
+            yield from below(f"{inner}{name}/") if size == FOLDER else [(inner + name, size)]
+
+    def read(path: str) -> memoryview:
+        key = f"{folder}/{path}".lstrip("/")
+        if store.get_into(key, data := memoryview(bytearray(sizes[path]))) != len(data):
+            raise DamagedError(f"{store.url(key)} changed while it was being read")
+        return data
+
+    return Files(sizes := dict(below("")), read)
+
+
+class _Opened(io.RawIOBase):
+    """Unlike BytesIO, it does not copy the data."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._data = data
+        self._at = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, len(self._data))[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        target = memoryview(buffer).cast("B")
+        part = self._data[self._at : self._at + len(target)]
+        target[: len(part)] = part
+        self._at += len(part)
+        return len(part)

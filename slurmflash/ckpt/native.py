@@ -1,0 +1,165 @@
+"""The Checkpointer for adapters: its snapshots may hold a framework's own files, and its commits get their names."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import time
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from functools import cached_property
+from typing import Any
+
+from msgspec.structs import replace
+
+from slurmflash import progress
+from slurmflash.ckpt.checkpointer import Checkpointer, Resumed
+from slurmflash.ckpt.documents import Document
+from slurmflash.ckpt.files import Files, stored
+from slurmflash.ckpt.reader import Reader
+from slurmflash.ckpt.restore import Restore
+from slurmflash.ckpt.saved import Saved
+from slurmflash.ckpt.settings import inherited
+from slurmflash.ckpt.walk import Walk
+from slurmflash.ckpt.writer import Wanted
+from slurmflash.errors import CheckpointError, StateError, UsageError
+from slurmflash.snapshot import showing
+from slurmflash.snapshot.model import INSIDE, Shown
+from slurmflash.store import Store, open_store
+
+_EVERY_S = 30
+
+
+class Found(Files):
+    """The snapshot to resume from."""
+
+    def __init__(self, reader: Reader, allow_pickle: bool) -> None:
+        files = {file.path: file for file in reader.source.files.values() if file.path}
+        super().__init__({path: file.size for path, file in files.items()}, lambda path: reader.whole(files[path].name))
+        self.reader = reader
+        self.step = reader.source.id.step
+        self.shown = reader.source.about.shown or Shown()
+        self._allow_pickle = allow_pickle
+
+    def fill(self, state: MutableMapping[Any, Any]) -> None:
+        """As `load`, for a part of the saved state."""
+        Restore(self.reader, (), self._allow_pickle, strict=False).into(state, Saved.root(self.reader))
+
+
+class NativeCheckpointer(Checkpointer):
+    """Takes a Checkpointer's arguments, and these.
+
+    Args:
+        memory_steps: Saves to memory at the multiples of this step. Default: by `ckpt.every`, or else every 30 s.
+        layout: Which of `commits.PUBLISHERS` describes the state to other loaders.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        memory_steps: int | None = None,
+        layout: str = "dcp",
+        ranks: Iterable[int] | None = None,
+        rng: bool = False,
+        allow_pickle: bool = False,
+        **settings: Any,
+    ) -> None:
+        if memory_steps is not None and (type(memory_steps) is not int or memory_steps < 1):
+            raise UsageError(f"memory_steps must be a whole number of at least 1, not {memory_steps!r}")
+        if settings.get("every") is None:
+            settings["every"] = 0 if memory_steps else inherited().every or _EVERY_S
+        settings["overlap"] = False  # the optimizers, which would have to wait for the copy, are not in the state
+        super().__init__(dir, ranks=ranks, rng=rng, allow_pickle=allow_pickle, **settings)
+        self._memory_steps = memory_steps or 1
+        self._writer._about = replace(self._about, layout=layout)
+
+    def due(self, step: int, *, persist: bool = False) -> Wanted | None:
+        """What to pass to `write`, if this step is to be saved. Every saver asks alike, and gets the same answer."""
+        session = self._session
+        if not session.saves:
+            return None
+        if step < session.step:
+            raise StateError(f"cannot save step {step} after step {session.step}: steps count up from 0")
+        session.open()
+        if step % self._memory_steps and not persist:
+            return None
+        due, timed = session.pace.due()
+        return Wanted(persist, timed) if due or persist else None
+
+    def write(
+        self,
+        step: int,
+        wanted: Wanted,
+        *,
+        state: Mapping[Any, Any] | None = None,
+        files: Mapping[str, Document] | None = None,
+        shown: Shown | None = None,
+    ) -> None:
+        """The worker may park here for good, so all collectives come before. Only the first saver's `shown` counts."""
+        names = [
+            *(files or ()),
+            *([shown.folder or "_", *shown.aliases, *shown.pointers, *shown.remove] if shown else ()),
+        ]
+        for name in names:
+            if not re.fullmatch(INSIDE, name):
+                raise StateError(f"cannot save {name!r}: it is not a path inside {self.dir}")
+        shown = shown if self._rank == self._about.ranks[0] else None
+        self._save(step, state or {}, dataclasses.replace(wanted, files=files or {}, shown=shown))
+
+    def flush(self) -> None:
+        """Returns once the newest snapshot, saved or resumed, is committed and shown."""
+        if failure := self._session.settle(flush=True, resumed=True):
+            raise CheckpointError(failure)
+
+    def close(self) -> None:
+        try:
+            if self.resumed and not self._session.serial:
+                self.flush()
+        finally:
+            super().close()
+
+    def expect(self, state: Mapping[Any, Any], more: int = 0) -> None:
+        """Readies slots for the first save of that state, with `more` bytes of files."""
+        if self._session.saves:
+            self._writer.expect(self._session.open(), Walk(state, self._about.world_size, self._allow_pickle), more)
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Found | None]:
+        """The newest whole snapshot, which stays in memory until the block ends."""
+        began, origin = time.monotonic(), ""
+        with progress.phase("checkpoint"):
+            try:
+                reader = self._session.reader(None)
+                yield Found(reader, self._allow_pickle) if reader else None
+                if reader:
+                    source = reader.source
+                    back = (source.abandoned is not None, source.abandoned, source.rollbacks)
+                    self.resumed = Resumed(source.id.step, "peer" if reader.from_peer else source.origin, *back)
+                    origin = self.resumed.source
+            finally:
+                self._session.done_reading(origin, time.monotonic() - began)
+
+    def newest_step(self) -> int | None:
+        """The step that `reading` would give."""
+        with progress.phase("checkpoint"):
+            try:
+                reader = self._session.reader(None)
+                return reader.source.id.step if reader else None
+            finally:
+                self._session.done_reading("", 0)
+
+    def foreign(self, series: str, last: str = "") -> tuple[int, str] | None:
+        """The step and name of the newest folder that the framework wrote itself. It counts if it has `last`."""
+        folders = showing.numbered(self.store, series)
+        for name in sorted(folders, key=folders.__getitem__, reverse=True):
+            present = self.store.list(name)
+            if present and showing.STAMP not in present and (not last or last in present):
+                return folders[name], name
+        return None
+
+    def stored(self, folder: str) -> Files:
+        return stored(self.store, folder)
+
+    @cached_property
+    def store(self) -> Store:
+        return open_store(self.dir, retry_for=self._settings.retry_for)

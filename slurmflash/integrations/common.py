@@ -1,0 +1,43 @@
+"""What every adapter does at start-up, so that nothing is found out at the first save."""
+
+import functools
+import os
+import warnings
+from collections.abc import Mapping
+from importlib import metadata
+
+from slurmflash.ckpt.settings import inherited
+from slurmflash.errors import UsageError
+
+
+@functools.cache
+def check_version(package: str, tested: tuple[str, ...]) -> None:
+    """Warns, once in a job, unless the installed version is one of these, or begins with one and a dot."""
+    try:
+        version = metadata.version(package)
+    except metadata.PackageNotFoundError:
+        version = "of an unknown version"
+    if not any(f"{version}.".startswith(f"{known}.") for known in tested) and os.environ.get("RANK", "0") == "0":
+        warnings.warn(
+            f"slurmflash has not been tested with {package} {version}, only with {', '.join(tested)}; "
+            "try a kill and a resume before a long run",
+            stacklevel=3,
+        )
+
+
+def require(owner: object, framework: str, *hooks: str) -> None:
+    if missing := [hook for hook in hooks if not hasattr(owner, hook)]:
+        name = getattr(owner, "__name__", type(owner).__name__)
+        raise UsageError(f"slurmflash needs {name}.{missing[0]}, which this version of {framework} lacks")
+
+
+def refuse(framework: str, options: Mapping[str, object]) -> None:
+    """Names the options that are on."""
+    if on := [name for name, value in options.items() if value]:
+        raise UsageError(f"slurmflash does not support {framework} with {', or with '.join(on)}")
+
+
+def folder(given: str | os.PathLike[str] | None, own: str | os.PathLike[str]) -> str:
+    """Where checkpoints go: as given, else to the job's bucket if it has one, else to the framework's own folder."""
+    job = inherited().dir
+    return os.fspath(given) if given is not None else job if job.startswith("s3://") else os.fspath(own)
