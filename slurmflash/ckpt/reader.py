@@ -181,12 +181,16 @@ class Reader:
             self._own = self._by_key(name for name, file in self.source.files.items() if file.group in groups)
         return self._own
 
-    def _anyones(self, key: str) -> list[Stored]:
+    def pieces(self) -> dict[str, list[Stored]]:
+        """Those of all ranks, by key, the lowest rank's first."""
         if self._all is None:
             self._all = self._by_key(name for name in self.source.files if name.endswith(".distcp"))
-        if key not in self._all:
+        return self._all
+
+    def _anyones(self, key: str) -> list[Stored]:
+        if key not in self.pieces():
             raise StateError(f"the checkpoint of step {self.source.id.step} has no data for {key}")
-        return self._all[key]
+        return self.pieces()[key]
 
     def _agreed(self, key: str) -> list[Stored]:
         """The pieces that stand for all ranks."""
