@@ -1,6 +1,7 @@
 """A framework's files as its loader gets them, from a snapshot or from a folder in storage."""
 
 import contextlib
+import ctypes
 import io
 import os
 import tempfile
@@ -34,7 +35,7 @@ class Files:
                 if not wanted(path):
                     link.touch()
                     continue
-                stack.callback(os.close, descriptor := os.memfd_create("slurmflash"))
+                stack.callback(os.close, descriptor := _anonymous_file())
                 data, done = self._read(path), 0
                 while done < len(data):
                     done += os.write(descriptor, data[done : done + _CHUNK])
@@ -79,3 +80,11 @@ class _Opened(io.RawIOBase):
         target[: len(part)] = part
         self._at += len(part)
         return len(part)
+
+
+def _anonymous_file() -> int:
+    """conda's Python lacks `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"slurmflash", 1)  # 1: closed on exec
+    if descriptor < 0:
+        raise OSError(error := ctypes.get_errno(), os.strerror(error))
+    return descriptor
