@@ -7,16 +7,19 @@ import contextlib
 import math
 import mmap
 import os
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 from slurmflash.errors import UsageError
 
 VARIABLE = "SLURMFLASH_BOARD"
 
 # The board is an array of doubles, then a ring of (own work, whole step) in seconds, then the phase's name.
-PID, BEATS, STEPS, SAVED, WAITING, ALLOWANCE, REPLICAS, TIMED, _RING = range(9)
+PID, BEATS, STEPS, SAVED, WAITING, ALLOWANCE, REPLICAS, TIMED = range(8)
+_FIRST_STEP_AT, _STEP_AT, _SAVED_AT, _STEPS_SAVED, _SAVES, _STALLED, _RING = range(8, 15)
 _RING_STEPS = 500
 _NAME = 8 * (_RING + 2 * _RING_STEPS)
 SIZE = _NAME + 100
@@ -34,6 +37,29 @@ class Reading:
     replicas: int = 0  # equal on ranks that are known to do the same work, else 0
     timed: int = 0  # steps that have been timed...
     times: tuple[tuple[float, float], ...] = ()  # ...and the newest of them
+    first_step_at: float = 0  # by the wall clock, or 0
+    step_at: float = 0
+    saved_at: float = 0
+    unsaved: int = 0  # steps since the last save
+    saves: int = 0
+    stalled: float = 0  # seconds spent in them
+
+
+def board_path(folder: Path, local_rank: int) -> Path:
+    return folder / f"board-{local_rank}"
+
+
+def read_file(path: Path, since: int | None = None) -> Reading:
+    with contextlib.suppress(OSError):
+        if len(data := path.read_bytes()) == SIZE:
+            return read(data, since)
+    return Reading()
+
+
+def of_node(folder: Path, workers: int) -> Reading:
+    """The rank that stands for a node: the one that saves have held up the longest."""
+    readings = [read_file(board_path(folder, local_rank)) for local_rank in range(workers)]
+    return max(readings, key=lambda reading: (reading.stalled, reading.steps))
 
 
 def read(data: bytes, since: int | None = None) -> Reading:
@@ -53,6 +79,12 @@ def read(data: bytes, since: int | None = None) -> Reading:
         replicas=int(cells[REPLICAS]),
         timed=timed,
         times=tuple((cells[place], cells[place + 1]) for place in places),
+        first_step_at=cells[_FIRST_STEP_AT],
+        step_at=cells[_STEP_AT],
+        saved_at=cells[_SAVED_AT],
+        unsaved=int(cells[STEPS] - cells[_STEPS_SAVED]),
+        saves=int(cells[_SAVES]),
+        stalled=cells[_STALLED],
     )
 
 
@@ -65,6 +97,11 @@ class Board:
 
     def beat(self) -> None:
         self.cells[BEATS] += 1
+
+    def count_step(self) -> None:
+        self.cells[_STEP_AT] = now = time.time()
+        self.cells[_FIRST_STEP_AT] = self.cells[_FIRST_STEP_AT] or now
+        self.cells[STEPS] += 1
 
     def time_step(self, own: float, whole: float) -> None:
         place = _RING + 2 * (int(self.cells[TIMED]) % _RING_STEPS)
@@ -126,8 +163,11 @@ def phase(name: str, timeout: float | str | None = None) -> Iterator[None]:
 def saving(step: int) -> Iterator[None]:
     """A save is progress, and its time is not a step's work. Its waits for storage need a `phase`."""
     with (mine := board()).resting():
+        began, cells = time.perf_counter(), mine.cells
         yield
-        mine.cells[SAVED] = step + 1
+        cells[_SAVED_AT], cells[_STEPS_SAVED], cells[SAVED] = time.time(), cells[STEPS], step + 1
+        cells[_SAVES] += 1
+        cells[_STALLED] += time.perf_counter() - began
 
 
 def _allowance(timeout: float | str | None) -> float:

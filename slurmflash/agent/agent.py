@@ -69,7 +69,8 @@ class Agent:
 
     def run(self) -> tuple[Outcome, State | None]:
         me = self._node.me
-        self._emit("agent", incarnation=me.incarnation, pid=os.getpid(), address=me.address, python=sys.executable)
+        facts = {"pid": os.getpid(), "address": me.address, "python": sys.executable, "began": self._job.began}
+        self._emit("agent", incarnation=me.incarnation, **facts)
         self._node.bell.listen(me, self._driver.wake)
         threading.Thread(target=self._driver.run, name="rendezvous", daemon=True).start()
         while not (outcome := self._step()):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from slurmflash.config.schema import parse_ranks
-from slurmflash.events import EventLog
+from slurmflash.events import Emit, EventLog
 from slurmflash.proc.output import Sink
 
 WARNINGS = frozenset(["warning", "damaged", "persist_failed", "persist_skipped"])
@@ -18,6 +18,7 @@ def line(text: str, node: str = "") -> str:
 
 class Console:
     def __init__(self, node: str, ranks: str, log_file: str, events: EventLog) -> None:
+        self.listeners: list[Emit] = []  # they hear each event, on the thread that has it
         self._node = node
         self._ranks = parse_ranks(ranks)
         self._events = events
@@ -25,7 +26,8 @@ class Console:
         self._file = Sink.file(log_file)
 
     def emit(self, kind: str, text: str = "", /, **fields: Any) -> None:
-        self._events.emit(kind, text, **fields)
+        for listener in (self._events.emit, *self.listeners):
+            listener(kind, text, **fields)
         if text:
             self.say(f"warning: {text}" if kind in WARNINGS else text)
 

@@ -23,6 +23,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     supervised: bool  # another process prints the opening and closing lines
     signals_job: bool  # SIGTERM to one agent ends the job; otherwise only that node leaves
     submission: Submission | None = None  # if `slurmflash submit` queued it
+    began: float = 0  # when the user's command was started
 
     def to_environment(self) -> dict[str, str]:
         # By the standard library, which can carry arguments that are not UTF-8.

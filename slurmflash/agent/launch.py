@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Mapping
 
+import psutil
+
 from slurmflash.agent import batch, story
 from slurmflash.agent.job import Job
 from slurmflash.agent.main import say, serve
@@ -84,8 +86,15 @@ def plan(
         supervised=bool(prefixes),
         signals_job=bool(names),
         submission=submission,
+        began=_process_start(),
     )
     return job, prefixes
+
+
+def _process_start() -> float:
+    """psutil's own answer may be a second off, as it knows the time of the boot no better."""
+    since_boot = psutil.Process().create_time() - psutil.boot_time()
+    return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot, 0)
 
 
 def start(job: Job, prefixes: Mapping[str, list[str]], note: str = "") -> int:

@@ -16,6 +16,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from slurmflash.bundled import bundled
+from slurmflash.config.alerts import HOOK_EVENTS
 from slurmflash.config.schema import Config, parse_ranks
 from slurmflash.config.values import KEYS, location, parse
 from slurmflash.errors import UsageError
@@ -109,5 +110,7 @@ def _check(config: Config) -> None:
         raise UsageError("ckpt.s3.bucket is set, but checkpoints would go to a folder: add ckpt.storage=s3")
     ckpt.shm_dir = os.path.abspath(ckpt.shm_dir)
     parse_ranks(config.log.ranks)
+    if unknown := [name for name in config.hook.events if name not in HOOK_EVENTS]:
+        raise UsageError(f"hook.events must be some of {', '.join(HOOK_EVENTS)}, not {unknown[0]!r}")
     if config.agent.name and not re.fullmatch(r"\w[\w.-]{0,99}", config.agent.name):
         raise UsageError(f"agent.name must be letters, digits, '.', '-' and '_', not {config.agent.name!r}")

@@ -3,6 +3,7 @@
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, get_type_hints
 
+from slurmflash.config.alerts import Hook, Metrics
 from slurmflash.config.check import Check
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.config.declare import duration, setting
@@ -106,6 +107,8 @@ class Config:
     hang: Hang = field(default_factory=Hang)
     straggler: Straggler = field(default_factory=Straggler)
     log: Log = field(default_factory=Log)
+    metrics: Metrics = field(default_factory=Metrics)
+    hook: Hook = field(default_factory=Hook)
     slurm: Slurm = field(default_factory=Slurm)
 
 

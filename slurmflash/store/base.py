@@ -46,6 +46,10 @@ class Store(ABC):
         """The bytes that may still be written, where that is known."""
         return None
 
+    def modified(self, key: str) -> float | None:
+        """When an object was last written, by the store's clock, where that is known."""
+        return None
+
     @abstractmethod
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
         """Writes an object unless it exists. True if it now holds `data`, so make `data` unique."""

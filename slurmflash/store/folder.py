@@ -101,6 +101,13 @@ class FolderStore(Store):
             return None
         return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
+    def modified(self, key: str) -> float | None:
+        def look(path: str) -> float:
+            with open(path, "rb") as file:  # opening makes NFS ask the server
+                return os.fstat(file.fileno()).st_mtime
+
+        return self._retried("read", key, lambda: self._found(key, look))
+
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
         def request() -> bool:
             with self._staged(key, [data], 0o600 if private else 0o666) as staged:

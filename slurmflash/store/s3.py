@@ -121,6 +121,15 @@ class S3Store(Store):
             self._abort_uploads(key)
         self.delete(key + _UPLOADING)
 
+    def modified(self, key: str) -> float | None:
+        def request() -> float | None:
+            try:
+                return float(self._call("head_object", key)["LastModified"].timestamp())
+            except FileNotFoundError:
+                return None
+
+        return self._retried("read", key, request)
+
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
         def request() -> bool:
             try:

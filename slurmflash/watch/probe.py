@@ -39,10 +39,7 @@ class Probe:
         self._since = time.monotonic()
 
     def read(self, since: int | None = None) -> progress.Reading:
-        with contextlib.suppress(OSError):
-            if len(data := self._board.read_bytes()) == progress.SIZE:
-                return progress.read(data, since)
-        return progress.Reading()
+        return progress.read_file(self._board, since)
 
     def forget(self) -> None:
         """The time so far does not count as quiet."""

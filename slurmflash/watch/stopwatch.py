@@ -10,7 +10,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
-from slurmflash.progress import STEPS, WAITING, Board
+from slurmflash.progress import WAITING, Board
 
 _MOST_MARKS = 4096  # of one step; more, and it is not timed
 _MOST_OPTIMIZERS = 100_000
@@ -48,7 +48,7 @@ class Stopwatch:
             self._stepped.add(optimizer)
             return
         self._stepped, self._thread = {optimizer}, get_ident()
-        self._board.cells[STEPS] += 1
+        self._board.count_step()
         marks, mark = self._marks, self.clock.mark()
         self._marks = [] if mark is None else [mark]
         self._rests = self._waits = 0  # a phase around whole steps is no rest

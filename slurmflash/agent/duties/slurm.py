@@ -34,7 +34,7 @@ class SlurmDuty(Duty):
         self._save: tuple[int, int | None, float | None] = (-1, None, None)  # generation, step, and since when
         self._news = threading.Event()
         self._writing = threading.Lock()
-        self._emit, node.keeper.emit = node.keeper.emit, self._overhear
+        node.console.listeners.append(self._overhear)
         threading.Thread(target=self._write, name="pace", daemon=True).start()
         self._steward = None
         allocation = None if job.supervised else Allocation.find(os.environ)
@@ -66,7 +66,6 @@ class SlurmDuty(Duty):
                 Sequel(self._steward).conclude(state.outcome, state)
 
     def _overhear(self, kind: str, text: str = "", /, **fields: Any) -> None:
-        self._emit(kind, text, **fields)
         if kind == "commit":
             self._persists.append(fields["seconds"])
             slowest, known = max(self._persists.copy()), self._pace.persist_s or 0

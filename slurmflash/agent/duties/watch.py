@@ -61,7 +61,7 @@ class Watch(Duty):
         self._watchers = None
 
     def _board(self, local_rank: int) -> Path:
-        return self._node.home.path / f"board-{local_rank}"
+        return progress.board_path(self._node.home.path, local_rank)
 
     def _start(self, state: State, crew: Crew) -> tuple[Post, HangWatcher, StragglerWatcher]:
         node, config = self._node, self._job.config

@@ -1,0 +1,118 @@
+"""Runs `hook.command` once for each failure, exclusion and end of the job.
+
+An event reaches the command as data, on its standard input and in its environment, and never as shell text.
+"""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from slurmflash.agent.crew import Crew
+from slurmflash.agent.duties import Duty
+from slurmflash.agent.job import Job
+from slurmflash.agent.node import Node
+from slurmflash.rendezvous.records import Member, Phase, State
+from slurmflash.store.records import printable
+
+_BACKLOG = 100
+_LONGEST_TEXT = 2000
+_LAST_OUTPUT = 300
+_KILL_S = 1
+
+
+def news(me: Member, before: State, state: State, told: Collection[str]) -> Iterator[dict[str, Any]]:
+    """What this agent has to announce on moving to `state`. `told` names the nodes known to be excluded.
+
+    A cause is certain only once all nodes have reported, so the first node of the next generation tells it.
+    """
+    cause = state.cause
+    if _settled(state) and state.members[0] == me:
+        repeated = before.phase is not Phase.FORMING or before.flushed
+        if cause.kind in ("failure", "lost") and not repeated:
+            nodes, details = ([cause.failure.node], cause.failure.details) if cause.failure else (cause.nodes, "")
+            yield {"event": "failure", "text": cause.text, "nodes": nodes, "details": details}
+        if barred := {name: why for name, why in state.barred.items() if name not in told}:
+            text = "excluded " + ", ".join(f"{name} ({why})" for name, why in barred.items())
+            yield {"event": "exclusion", "text": text, "nodes": [*barred]}
+    if state.phase is Phase.CLOSED and state.outcome and state.by == me:
+        outcome = state.outcome
+        yield {"event": "finish", "text": outcome.text, "status": outcome.status, "resumable": outcome.resumable}
+
+
+def _settled(state: State) -> bool:
+    return state.phase in (Phase.RUNNING, Phase.SAVING)
+
+
+class Hook(Duty):
+    def __init__(self, job: Job, node: Node) -> None:
+        self._node = node
+        self._settings = job.config.hook
+        self._run_dir = job.config.run.dir
+        self._state: State | None = None
+        self._told: Collection[str] = ()
+        self._queue: queue.Queue[dict[str, Any] | None] = queue.Queue()
+        self._thread = threading.Thread(target=self._run, name="hook", daemon=True)
+        self._thread.start()
+
+    def poll(self, state: State, crew: Crew | None) -> None:
+        before, self._state = self._state, state
+        for event in news(self._node.me, before, state, self._told) if before and before is not state else ():
+            if event["event"] in self._settings.events and (self._queue.qsize() < _BACKLOG or state.outcome):
+                self._queue.put(event | {"time": time.time(), "run": self._run_dir, "run_id": self._node.run_id})
+        if _settled(state) or not before:
+            self._told = state.barred
+
+    def close(self, state: State | None) -> None:
+        self._queue.put(None)
+        self._thread.join(self._settings.timeout + _KILL_S)
+
+    def _run(self) -> None:
+        while event := self._queue.get():
+            try:
+                problem = self._call(event)
+            except OSError as error:
+                problem = f"could not be started: {error.strerror}"
+            if problem:
+                self._node.console.emit("warning", f"hook.command for the {event['event']} event {problem}")
+
+    def _call(self, event: dict[str, Any]) -> str:
+        env = os.environ | {
+            "SLURMFLASH_EVENT": event["event"],
+            "SLURMFLASH_TEXT": printable(event["text"]).replace("\0", "")[:_LONGEST_TEXT],
+            "SLURMFLASH_RUN_DIR": self._run_dir,
+        }
+        # Files and not pipes, which a child that the command leaves behind would keep open.
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
+            given.write(json.dumps(event).encode() + b"\n")
+            given.seek(0)
+            process = subprocess.Popen(
+                self._settings.command,
+                shell=True,
+                env=env,
+                stdin=given,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+            try:
+                status = process.wait(self._settings.timeout)
+            except subprocess.TimeoutExpired:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+                return f"was killed after {self._settings.timeout:g} s (hook.timeout)"
+            output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_OUTPUT))
+            said = " ".join(output.read().decode(errors="replace").split())
+        return f"ended with status {status}: {said or 'no output'}" if status else ""
+
+
+def create(job: Job, node: Node) -> Duty | None:
+    return Hook(job, node) if job.config.hook.command else None

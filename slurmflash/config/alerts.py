@@ -1,0 +1,24 @@
+"""The `metrics.*` and `hook.*` settings."""
+
+from dataclasses import dataclass
+
+from slurmflash.config.declare import duration, setting
+
+HOOK_EVENTS = ("failure", "exclusion", "finish")
+
+
+@dataclass(kw_only=True)
+class Metrics:
+    dir: str = setting("", "The folder of node_exporter's textfile collector. Each agent keeps one file there.")
+    every: float = duration(15, "The time between updates of that file.")
+
+
+@dataclass(kw_only=True)
+class Hook:
+    command: str = setting(
+        "",
+        "A shell command that one agent runs for each of `hook.events`. It gets the event as JSON on its "
+        "standard input, and in words as `$SLURMFLASH_TEXT`.",
+    )
+    events: list[str] = setting([*HOOK_EVENTS], "Default: `[failure,exclusion,finish]`.")
+    timeout: float = duration(10, "After this time the command is killed.")

@@ -1,0 +1,1 @@
+"""What people read about a run: its status, and the report. All of it comes from the store alone."""

@@ -1,0 +1,161 @@
+"""Where a run stands now."""
+
+import time
+from dataclasses import dataclass, field
+
+from slurmflash.errors import Status, StoreError, UsageError
+from slurmflash.rendezvous.driver import newest_state
+from slurmflash.rendezvous.records import BEATS, MARKS, Mark, Phase, Policy, State
+from slurmflash.rendezvous.rules import natural
+from slurmflash.report import incidents
+from slurmflash.report.goodput import Ledger
+from slurmflash.report.history import History, Launch, active_at
+from slurmflash.report.incidents import FAULTS, Incident
+from slurmflash.report.reading import Reader
+from slurmflash.report.words import host_list, moment
+from slurmflash.store import Store
+
+_ENDINGS: dict[int, str] = {Status.FINISHED: "finished", Status.STOPPED: "stopped"}
+_SAMPLED = 8
+_SKEW_S = 300  # a clock that is further off than this makes a live job look dead
+_LISTEN_TICKS = 2.5
+_POLL_S = 0.05
+
+
+@dataclass
+class Checkpoint:
+    step: int
+    time: float
+    path: str = ""
+
+
+@dataclass
+class Standing:
+    run: str
+    state: str  # waiting, running, finished, stopped, failed or dead
+    reason: str
+    attempt: int | None = None
+    step: int | None = None
+    step_time: float | None = None
+    rate: float | None = None  # steps in a second
+    nodes: list[str] = field(default_factory=list)
+    spares: list[str] = field(default_factory=list)
+    excluded: dict[str, str] = field(default_factory=dict)
+    memory: Checkpoint | None = None
+    durable: Checkpoint | None = None
+    goodput: float | None = None  # of the wall time, from 0 to 1
+    faults: int = 0
+    last_failure: Incident | None = None
+    missing: list[str] = field(default_factory=list)
+
+
+class Run:
+    """A run's records. Each `look` reads only what is new."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.history = History()
+        self.launches: list[Launch] = []
+        self.ledger = Ledger([], running=False)
+        self.incidents: list[Incident] = []
+        self._reader = Reader(store)
+
+    def look(self) -> Standing:
+        state = newest_state(self.store)
+        if state is None and not {"run.json", "events"} & self.store.list().keys():
+            raise UsageError(f"{self.store.root} is not the folder of a run{self._hint()}")
+        silence = self._silence(state)
+        for writer, event in self._reader.read():
+            self.history.add(writer, event)
+        self.launches = self.history.launches()
+        self.ledger = Ledger(self.launches, running=not silence)
+        self.incidents = incidents.find(self.launches, self.ledger.spans, self.history.requeues, alive=not silence)
+        standing = Standing(self.store.root, *self._verdict(state, silence), missing=self._missing(state))
+        if state:
+            standing.attempt = state.attempt if state.attempt >= 0 else None
+            standing.nodes, standing.excluded = [*state.seats], state.barred
+            standing.spares = self._spares(state) if state.training and not silence else []
+        self._add_progress(standing)
+        return standing
+
+    def _hint(self) -> str:
+        inside = [name for name in sorted(self.store.list())[:100] if "run.json" in self._names(name)]
+        return f"; these in it are: {', '.join(inside[:5])}" if inside else ""
+
+    def _names(self, folder: str) -> dict[str, int]:
+        try:
+            return self.store.list(folder)
+        except StoreError:  # a file, or not ours to read
+            return {}
+
+    def _silence(self, state: State | None) -> str:
+        """Empty if the job has ended, or an agent lives. A fresh heartbeat settles that without any wait."""
+        if state and state.phase is Phase.CLOSED:
+            return ""
+        policy = state.policy if state else Policy(least=1, most=1)
+        youngest = sorted(self.store.list(BEATS), key=lambda agent: agent.rpartition("@")[2])[-_SAMPLED:]
+        members = state.remaining if state else ()
+        spread = [member.id for member in members[:: len(members) // _SAMPLED + 1]]
+        keys = [f"{BEATS}/{agent}" for agent in {*youngest, *spread}]
+        if not (times := [*filter(None, map(self.store.modified, keys))]):
+            return "no agent has a heartbeat"
+        age = time.time() - max(times)
+        if abs(age) <= policy.dead_after:
+            return ""
+        if age < policy.dead_after + _SKEW_S:  # our clock may differ from the store's, so listen as the agents do
+            deadline, beats = time.monotonic() + _LISTEN_TICKS * policy.tick, [*map(self.store.get, keys)]
+            while time.monotonic() < deadline:
+                time.sleep(_POLL_S)
+                if beats != [*map(self.store.get, keys)]:
+                    return ""
+        return f"no agent has been heard since {moment(max(times))}"
+
+    def _verdict(self, state: State | None, silence: str) -> tuple[str, str]:
+        launch = self.launches[-1] if self.launches else None
+        requeues = [event for event in self.history.requeues if launch and event.time >= launch.began]
+        closed = state if state else launch and launch.closed
+        if closed and closed.phase is Phase.CLOSED and closed.outcome:
+            if requeues:
+                return "waiting", f"{closed.outcome.text}; {requeues[-1].text}"
+            return _ENDINGS.get(closed.outcome.status, "failed"), closed.outcome.text
+        if silence:
+            return "dead", silence
+        if not state:
+            return "waiting", "its first agent is starting"
+        if state.outcome:
+            return "running", f"ending: {state.outcome.text}"
+        if state.training:
+            return "running", state.cause.text if state.phase is Phase.PAUSING else state.launch.owner
+        return "waiting", f"for its nodes to meet, after: {state.cause.text}"
+
+    def _spares(self, state: State) -> list[str]:
+        marks = [name.rpartition(".") for name in self.store.list(f"{MARKS}/{state.generation}")]
+        names = {agent.rpartition("@")[0] for agent, _, mark in marks if mark == Mark.WAITING}
+        return sorted((names | {spare.name for spare in state.spares}) - {*state.seats, *state.barred}, key=natural)
+
+    def _add_progress(self, standing: Standing) -> None:
+        for attempt in [attempt for launch in self.launches for attempt in launch.attempts]:
+            if attempt.restore and attempt.restore.step is not None:
+                standing.step = attempt.restore.step
+                standing.memory = Checkpoint(attempt.restore.step, attempt.restore.time)
+            if seen := attempt.furthest:
+                standing.step, standing.step_time, standing.rate = attempt.step, active_at(seen), attempt.rate or None
+                standing.memory = standing.memory if seen.saved is None else Checkpoint(seen.saved, seen.saved_at)
+        if (commit := self.history.commit) and commit.step is not None:
+            standing.durable = Checkpoint(commit.step, commit.time, commit.path)
+            if commit.time > (standing.step_time or 0) and commit.step > (standing.step or 0):  # the fresher news
+                standing.step, standing.step_time = commit.step, commit.time
+                standing.memory = Checkpoint(commit.step, commit.time)
+        if wall := sum(self.ledger.seconds.values()):
+            standing.goodput = self.ledger.seconds["training"] / wall
+        faults = [incident for incident in self.incidents if incident.kind in FAULTS]
+        standing.faults, standing.last_failure = len(faults), faults[-1] if faults else None
+
+    def _missing(self, state: State | None) -> list[str]:
+        gaps = sorted(self._reader.gaps.values())
+        expected = {name for launch in self.launches for attempt in launch.attempts for name in attempt.members}
+        if silent := (expected | set(state.seats if state else ())) - self.history.nodes:
+            gaps.append(f"there are no events from {host_list(silent)}")
+        if not state:
+            gaps.append("rdzv/log has no record that can be read")
+        return gaps
