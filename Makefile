@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: help install demo test test-quick test-frameworks test-gpu lint bench docs
+.PHONY: help install demo test test-quick test-frameworks test-gpu soak lint bench docs
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
@@ -39,6 +39,10 @@ test-frameworks: .venv/frameworks  ## the frameworks' further cases, which take 
 test-gpu: install  ## the tests and the benchmark of the CUDA paths; needs one GPU
 	$(BIN)/python -m pytest --gpu $(ARGS)
 	$(BIN)/python benchmarks/run.py gpu
+
+soak: install  ## seeded faults on the Slurm test cluster, as root: MINUTES=30 SEED=1 KINDS=worker,node,...
+	tests/testbed/setup
+	SOAK_MINUTES='$(MINUTES)' SOAK_SEED='$(SEED)' SOAK_KINDS='$(KINDS)' $(BIN)/python -m pytest -s -q tests/soak/soak.py
 
 lint: install  ## ruff, mypy, shellcheck and import-linter
 	$(BIN)/ruff check .
