@@ -14,7 +14,7 @@ from typing import Any
 
 import filelock
 
-from slurmflash.errors import UsageError
+from slurmflash.errors import PeerError, UsageError
 from slurmflash.net.address import listen
 from slurmflash.net.server import Server, remote
 from slurmflash.snapshot.home import Home
@@ -44,7 +44,7 @@ class Saver:
                 if not self.changed.wait_for(lambda: not self.workers or token == self.keeper.peers.token, _HANDOVER_S):
                     return None
             if self.ending:
-                raise ConnectionError("the saver is ending")
+                raise PeerError("the saver is ending")  # the worker then starts another
             if token != self.keeper.peers.token:
                 self.keeper.new_job(token)
                 self.crashed = False
@@ -146,6 +146,8 @@ def main() -> int:
     except filelock.Timeout:
         return 0  # another worker's saver was first
     except UsageError as error:
+        if isinstance(error.__context__, FileNotFoundError) and os.access(Path(sys.argv[1]).parent, os.W_OK):
+            return 0  # that saver has ended and removed the folder meanwhile; a worker that needs one starts another
         _say("error", str(error))
         return 2
     Saver(home, sys.argv[2]).run()
