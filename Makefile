@@ -48,10 +48,12 @@ lint: install  ## ruff, mypy, shellcheck and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run sbin/*.sbatch tests/testbed/minicluster tests/testbed/realnfs tests/testbed/setup
+	$(BIN)/shellcheck .ci/run benchmarks/setup sbin/*.sbatch tests/testbed/minicluster tests/testbed/realnfs tests/testbed/setup
 	$(BIN)/lint-imports
 
 bench: .venv/frameworks  ## the figures of docs/performance.md
+	tests/testbed/setup
+	benchmarks/setup
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 docs: install  ## write docs/configuration.md's table from the schema

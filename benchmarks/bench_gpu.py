@@ -1,43 +1,54 @@
-"""`save` and `load` of GPT-2 124M with AdamW on a GPU, beside a bare copy to and from pinned memory."""
+"""`save` and `load` on a GPU, beside one bare copy of as many bytes to or from pinned memory."""
 
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import states
 import torch
-from bench_save import ROUNDS, gpt2
-from common import row, timed
+from bench_overlap import compare
+from bench_save import ROUNDS
+from common import interleaved, row, rows, timed
+from contenders import Flash
 
-from slurmflash import Checkpointer
+MODELS = {"124M": (12, 768), "838M": (39, 1280)}  # layers and width
+READYING_S_PER_GB = 3
 
 
 def measure(folder: Path) -> Iterator[str]:
     if not torch.cuda.is_available():
         yield "there is no GPU"
         return
-    model = gpt2().cuda()
-    optim = torch.optim.AdamW(model.parameters())
-    state = {"model": model, "optim": optim}
-    with Checkpointer(folder) as ckpt:
-        ckpt.load(state)
-        for parameter in model.parameters():
-            parameter.grad = torch.randn_like(parameter)
-        optim.step()
-        size = sum(t.nbytes for t in [*model.parameters(), *(t for s in optim.state.values() for t in s.values())])
-        device = torch.empty(size, dtype=torch.uint8, device="cuda")
-        host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
-        yield f"{size / 2**30:.2f} GiB on {torch.cuda.get_device_name()}"
+    for name, shape in MODELS.items():
+        with torch.device("cuda"):
+            model = states.gpt2(*shape)
+        yield from one_state(states.with_adamw(model), folder / name)
 
-        time.sleep(8)  # the steps before a first save, during which the slots are made ready
+
+def one_state(state: states.State, folder: Path) -> Iterator[str]:
+    size = sum(tensor.nbytes for tensor in states.tensors(states.plain(state)))
+    device = torch.empty(size, dtype=torch.uint8, device="cuda")
+    host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    square = torch.rand(8192, 8192, dtype=torch.bfloat16, device="cuda")
+    yield f"{states.describe(state)}, on {torch.cuda.get_device_name()}"
+
+    def passes() -> None:
+        """They take about twice as long as the copy, and end by fetching a loss."""
+        for _ in range(size // 40_000_000):
+            product = square @ square
+        product[0, 0].item()
+
+    with (flash := Flash(state, folder, overlap=True, keep=1)).ckpt:  # without optimizer steps, its saves block
+        flash.load()
+        time.sleep(3 + READYING_S_PER_GB * size / 1e9)
         torch.cuda.reset_peak_memory_stats()
-        first = timed(lambda: ckpt.save(0, state))
-        floors, saves = [], []
-        for step in range(1, ROUNDS + 1):
-            floors.append(timed(lambda: host.copy_(device)))
-            saves.append(timed(lambda: ckpt.save(step, state)))  # noqa: B023
+        first = flash.save()
+        saves = interleaved({"copy": lambda: timed(lambda: host.copy_(device)), "steady": flash.save}, ROUNDS)
+        loads = interleaved({"copy": lambda: timed(lambda: device.copy_(host)), "from memory": flash.load}, 5)
         extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-        yield row("one copy to pinned memory", floors)
-        yield row("steady save", saves, floors, "that copy")
-        yield row("first save", [first], floors, "that copy")
-        yield f"temporary device memory of a save: {extra} bytes"
-        yield row("load from memory", [timed(lambda: ckpt.load(state)) for _ in range(5)], floors, "that copy")
+        overlapped = compare(state, flash, passes)
+    yield row("one copy to pinned memory", copies := saves.pop("copy"))
+    yield from rows("save", saves | {"first": [first]}, copies, "that copy")
+    yield from rows("overlap", overlapped, copies, "that copy")
+    yield from rows("load", loads, loads.pop("copy"), "the copy back")
+    yield f"temporary device memory of save and load: {extra} bytes"

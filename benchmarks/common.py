@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,7 +13,13 @@ import psutil
 
 T = TypeVar("T")
 HERE = Path(__file__).resolve().parent
+TOOLS = HERE.parent / ".tools"  # the peers, which benchmarks/setup installs
 SLURMFLASH = [sys.executable, "-m", "slurmflash"]
+# DLRover kills orphaned processes, and all peers listen on every interface.
+ISOLATED = [
+    *["unshare", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc", "--net", "--ipc", "--uts"],
+    *["sh", "-c", 'mount -t tmpfs none /dev/shm && ip link set lo up && hostname localhost && "$@"', "sh"],
+]
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -25,9 +31,23 @@ def timed(work: Callable[[], object]) -> float:
 def row(name: str, seconds: Sequence[float], peer: Sequence[float] = (), peer_name: str = "") -> str:
     """The median, the range, and the ratio of the medians."""
     text = (
-        f"{name:44} {statistics.median(seconds):7.3f} s  ({min(seconds):.3f} to {max(seconds):.3f}, n={len(seconds)})"
+        f"{name:52} {statistics.median(seconds):7.4f} s  ({min(seconds):.4f} to {max(seconds):.4f}, n={len(seconds)})"
     )
     return text + (f"  {statistics.median(seconds) / statistics.median(peer):.3f} x {peer_name}" if peer else "")
+
+
+def interleaved(works: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each work returns the seconds that count."""
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            seconds[name].append(work())
+    return seconds
+
+
+def rows(what: str, seconds: Mapping[str, Sequence[float]], floor: Sequence[float], floor_name: str) -> Iterator[str]:
+    for name, own in seconds.items():
+        yield row(f"{what}, {name}", own, floor, floor_name)
 
 
 def until(condition: Callable[[], T], what: str, timeout: float = 120) -> T:
@@ -46,5 +66,5 @@ def running(command: Sequence[Any], log: Path, **options: Any) -> Iterator[psuti
     try:
         yield psutil.Process(process.pid)
     finally:
-        process.terminate()
+        process.kill() if command[0] == ISOLATED[0] else process.terminate()  # unshare ignores SIGTERM
         process.wait(60)
