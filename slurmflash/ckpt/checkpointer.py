@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from slurmflash import progress
-from slurmflash.ckpt import generators, link
+from slurmflash.ckpt import generators, link, memory
 from slurmflash.ckpt.hooks import StepHooks
 from slurmflash.ckpt.reader import Reader
 from slurmflash.ckpt.restore import Restore
@@ -216,7 +216,7 @@ class Checkpointer:
             self.close()
 
     def _save(self, step: int, state: Mapping[Any, Any], wanted: Wanted) -> None:
-        with progress.saving(step), self._session.saving(step) as serial:
+        with memory.uncollected(), progress.saving(step), self._session.saving(step) as serial:
             walk = Walk(state, self._about.world_size, self._allow_pickle)
             self._hooks.remove()
             self._session.pace.forget()
@@ -225,6 +225,7 @@ class Checkpointer:
         if parks:
             park(step)
 
+    @memory.uncollected()
     def _load(
         self, state: MutableMapping[Any, Any], rewind: Rewind | None, skip: Collection[str], strict: bool
     ) -> int | None:

@@ -107,7 +107,8 @@ class Arrangement:
 
 def signature(walk: Walk) -> tuple[Any, ...]:
     tensors, dtensor = walk.tensors, shards.dtensor_class()
-    specs = [tensor._spec for tensor in tensors if isinstance(tensor, dtensor)] if dtensor else []
+    sharded = any(issubclass(kind, dtensor) for kind in set(map(type, tensors)))
+    specs = [tensor._spec for tensor in tensors if isinstance(tensor, dtensor)] if sharded else []
     return walk.keys, [t.shape for t in tensors], [t.dtype for t in tensors], walk.replicas, walk.placed, specs
 
 

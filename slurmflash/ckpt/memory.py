@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import math
 import mmap
 import threading
 import warnings
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -31,7 +32,8 @@ class Mapped:
     def tensor(self, offset: int, dtype: torch.dtype, sizes: Sequence[int]) -> torch.Tensor:
         if not (count := math.prod(sizes)):
             return torch.empty(tuple(sizes), dtype=dtype, device="cpu")
-        return torch.frombuffer(self.buffer, dtype=dtype, count=count, offset=offset).view(tuple(sizes))
+        flat = torch.frombuffer(self.buffer, dtype=dtype, count=count, offset=offset)
+        return flat if len(sizes) == 1 else flat.view(tuple(sizes))
 
     def populate(self, offset: int, length: int, advice: int = _MADV_POPULATE_READ) -> None:
         """Where the kernel cannot, the copy takes the page faults."""
@@ -117,6 +119,18 @@ def enqueue(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         with torch.no_grad():
             torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """A save or a load makes an object or two for each tensor. That would set off collections, which find nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def accelerators(tensors: Sequence[torch.Tensor]) -> list[torch.device]:

@@ -92,7 +92,7 @@ class Parameters:
                 for tensor, name, ranks in zip(view.state.values(), view.names, view.replicas, strict=True):
                     self._known.setdefault(id(tensor), (path, name, ranks))
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        found = [self._known.get(id(p), ("", str(position), None)) for position, p in enumerate(parameters)]
+        found = [self._known.get(id(p)) or ("", str(position), None) for position, p in enumerate(parameters)]
         uses = Counter(name for _, name, _ in found)
         return [
             (parameter, name if uses[name] == 1 else f"{path}.{name}", ranks)

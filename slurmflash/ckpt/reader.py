@@ -3,9 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,8 +20,7 @@ from slurmflash.snapshot.model import Place, Source
 _RELAY_BYTES = 64 << 20
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     file: str
     start: int  # of the raw bytes, in the file
     item: index.Item
@@ -32,8 +30,7 @@ class Stored:
         return Box(self.item.offsets, self.item.sizes)
 
 
-@dataclass(frozen=True)
-class Read:
+class Read(NamedTuple):
     """Fills `target` with the box `part` of a stored piece."""
 
     stored: Stored
@@ -76,7 +73,7 @@ class Reader:
     def reads(self, key: str, box: Box, target: torch.Tensor) -> list[Read]:
         """This rank's own pieces if they cover the box, else anyone's."""
         mine = self._mine().get(key, [])
-        if len(mine) == 1 and mine[0].box == box:
+        if len(mine) == 1 and (mine[0].item.sizes, mine[0].item.offsets) == (box.sizes, box.offsets):
             return [Read(mine[0], box, target)]
         for pieces in (mine, None):
             parts: dict[Box, Read] = {}
@@ -110,7 +107,7 @@ class Reader:
                     found.offset + stored.start, read.target.dtype, stored.item.sizes
                 )
                 targets.append(read.target)
-                sources.append(stored.box.cut(piece, read.part))
+                sources.append(piece if stored.item.sizes == read.part.sizes else stored.box.cut(piece, read.part))
             else:
                 self._relay(read)
         memory.copy(targets, sources, memory.accelerators(targets))

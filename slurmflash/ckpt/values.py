@@ -3,6 +3,7 @@
 import base64
 import pickle
 from collections.abc import Callable
+from functools import cache
 from pathlib import PosixPath
 from typing import Any
 
@@ -34,10 +35,12 @@ _ENCODERS: dict[type, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@cache
 def dtype_of(name: str) -> torch.dtype:
     if not isinstance(dtype := vars(torch).get(name), torch.dtype):
         raise StateError(f"the checkpoint has a tensor of type {name}, which torch {torch.__version__} lacks")

@@ -1,7 +1,8 @@
 """Takes a state apart into a JSON tree and a flat list of tensors. It runs at every save, so it is lean."""
 
+import functools
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from slurmflash.snapshot.index import TAG
 
 BUFFER: Ranks = ()  # stands in place of replicas for a buffer inside DDP
 _PLAIN = frozenset([int, float, str, bool, type(None)])
+_MANY = 8
 _TEXT = frozenset([str])
 _TAGS: dict[type, str] = {OrderedDict: "OrderedDict", Counter: "Counter"}
 _TENSOR = {TAG: "tensor"}
@@ -44,7 +46,7 @@ class Walk:
         kind = type(node)
         if kind in _PLAIN:
             return node
-        if kind is torch.Tensor or kind is nn.Parameter or (kind is not dict and isinstance(node, torch.Tensor)):
+        if isinstance(node, torch.Tensor):
             self.keys.append(path)
             self.tensors.append(node)
             self.replicas.append(replicas)
@@ -82,11 +84,28 @@ class Walk:
         return values.encode(node, path, self._allow_pickle)
 
     def _mapping(self, node: Mapping[Any, Any], prefix: str, replicas: Ranks | None) -> Any:
-        tree = {key: self._node(child, f"{prefix}{key}", replicas) for key, child in node.items()}
+        if len(node) > _MANY and _TEXT.issuperset(map(type, node)) and _all_tensors(node.values()):
+            tree = self._leaves(prefix, tuple(node), node.values(), [replicas] * len(node))
+        else:
+            tree = {key: self._node(child, f"{prefix}{key}", replicas) for key, child in node.items()}
         tag = _TAGS.get(type(node), "dict")
         if tag == "dict" and TAG not in tree and _TEXT.issuperset(map(type, tree)):
             return tree
         return {TAG: tag, "v": [[self._key(key, prefix), child] for key, child in tree.items()]}
+
+    def _leaves(
+        self,
+        prefix: str,
+        names: tuple[str, ...],
+        tensors: Iterable[torch.Tensor],
+        replicas: Iterable[Ranks | None],
+        fields: tuple[str, ...] = (),
+    ) -> dict[Any, Any]:
+        """Many tensors at once: one for each name, or one for each field of each name."""
+        self.keys += _dotted(prefix, names, fields)
+        self.tensors += tensors
+        self.replicas += [ranks for ranks in replicas for _ in fields] if fields else replicas
+        return dict.fromkeys(names, dict.fromkeys(fields, _TENSOR) or _TENSOR)
 
     def _key(self, key: Any, prefix: str) -> Any:
         if type(key) is tuple:
@@ -99,12 +118,15 @@ class Walk:
 
     def _module(self, module: nn.Module, path: str, declared: Ranks | None) -> Any:
         view = self._parameters.view(module)
-        tree = {}
-        for value, name, ranks in zip(view.state.values(), view.names, view.replicas, strict=True):
-            if ranks and not isinstance(value, nn.Parameter):
-                ranks = BUFFER
-            tree[name] = self._node(value, f"{path}.{name}", declared or ranks)
-        return tree
+        held = view.state.values()
+        replicas = [
+            declared or (BUFFER if ranks and not isinstance(value, nn.Parameter) else ranks)
+            for value, ranks in zip(held, view.replicas, strict=True)
+        ]
+        if _all_tensors(held):
+            return self._leaves(path + ".", tuple(view.names), held, replicas)
+        each = zip(held, view.names, replicas, strict=True)
+        return {name: self._node(value, f"{path}.{name}", ranks) for value, name, ranks in each}
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, path: str, declared: Ranks | None) -> Any:
         """In the form of `torch.distributed.checkpoint.state_dict.get_optimizer_state_dict`."""
@@ -116,13 +138,22 @@ class Walk:
             return self._node(saved, path, declared)
         numbers = [number for group in saved["param_groups"] for number in group["params"]]
         named = dict(zip(numbers, self._parameters.of(optimizer), strict=True))
-        state = {}
-        for number, entry in sorted(saved["state"].items(), key=lambda pair: (pair[0] not in named, str(pair[0]))):
-            _, name, ranks = named.get(number, (None, str(number), None))
-            state[name] = self._node(entry, f"{path}.state.{name}", declared or ranks)
+        order = sorted(saved["state"], key=str)
+        order.sort(key=named.__contains__, reverse=True)
+        found = [named.get(number) or (None, str(number), None) for number in order]
+        names, replicas = tuple(name for _, name, _ in found), [declared or ranks for _, _, ranks in found]
+        state = self._entries(path + ".state.", names, [saved["state"][number] for number in order], replicas)
         groups = [{**group, "params": [named[n][1] for n in group["params"]]} for group in saved["param_groups"]]
         rest = {key: value for key, value in saved.items() if key != "state"} | {"param_groups": groups}
         return {"state": state, **self._mapping(rest, path + ".", declared)}
+
+    def _entries(self, prefix: str, names: tuple[str, ...], entries: list[Any], replicas: list[Ranks | None]) -> Any:
+        if set(map(type, entries)) == {dict} and len(forms := set(map(tuple, entries))) == 1:
+            fields, held = forms.pop(), [value for entry in entries for value in entry.values()]
+            if fields and TAG not in fields and _TEXT.issuperset(map(type, fields)) and _all_tensors(held):
+                return self._leaves(prefix, names, held, replicas, fields)
+        each = zip(names, entries, replicas, strict=True)
+        return {name: self._node(entry, prefix + name, ranks) for name, entry, ranks in each}
 
     def _partitioned(self, optimizer: torch.optim.Optimizer, inner: torch.optim.Optimizer, path: str) -> Any:
         """The same form, without the gathering on one rank that its own `state_dict` needs."""
@@ -131,3 +162,12 @@ class Walk:
         state = {name: inner.state[parameter] for parameter, name in names.items() if parameter in inner.state}
         groups = [{**group, "params": [names[p] for p in group["params"]]} for group in optimizer.param_groups]
         return self._mapping({"state": state, "param_groups": groups}, path + ".", None)
+
+
+def _all_tensors(found: Iterable[Any]) -> bool:
+    return all(issubclass(kind, torch.Tensor) for kind in set(map(type, found)))
+
+
+@functools.lru_cache(64)
+def _dotted(prefix: str, names: tuple[str, ...], fields: tuple[str, ...]) -> list[str]:
+    return [f"{prefix}{name}{end}" for name in names for end in [f".{field}" for field in fields] or [""]]
