@@ -35,7 +35,6 @@ _ENCODERS: dict[type, tuple[str, Callable[[Any], Any]]] = {
 }
 
 
-@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -1,6 +1,7 @@
 """Reads a commit's files from storage in bounded memory, and checks them on the way."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import xxhash
 
@@ -10,6 +11,7 @@ from slurmflash.snapshot.catalog import Commit
 from slurmflash.snapshot.model import File
 from slurmflash.store import Store
 
+Data = TypeVar("Data", bound=bytes | memoryview)
 _CHUNK = 16 << 20
 
 
@@ -22,16 +24,25 @@ def check_sizes(store: Store, commit: Commit) -> None:
 
 
 def stream(store: Store, folder: str, file: File, chunk: int = _CHUNK) -> Iterator[bytes]:
+    """In chunks of one length, which the caller may keep."""
+    key = f"{folder}/{file.name}"
+    starts = range(0, file.size, chunk)
+    return checked(store.url(key), file, (store.get(key, at, min(chunk, file.size - at)) or b"" for at in starts))
+
+
+def checked(where: str, file: File, pieces: Iterable[Data]) -> Iterator[Data]:
     """Raises DamagedError, at the latest in place of ending, unless the file is as it was committed."""
-    key, digest = f"{folder}/{file.name}", xxhash.xxh3_64()
-    for start in range(0, file.size, chunk):
-        data = store.get(key, start, length := min(chunk, file.size - start))
-        if data is None or len(data) != length:
-            raise DamagedError(f"{store.url(key)} is {'missing' if data is None else 'cut short'}")
-        digest.update(data)
-        yield data
+    digest, size = xxhash.xxh3_64(), 0
+    for piece in pieces:
+        if not piece:
+            break
+        digest.update(piece)
+        size += len(piece)
+        yield piece
+    if size != file.size:
+        raise DamagedError(f"{where} is {'cut short' if size else 'missing'}")
     if f"xxh3:{digest.hexdigest()}" != file.checksum:
-        raise DamagedError(f"{store.url(key)} does not match its checksum")
+        raise DamagedError(f"{where} does not match its checksum")
 
 
 def faults(store: Store, commit: Commit, advance: Callable[[int], object]) -> list[str]:

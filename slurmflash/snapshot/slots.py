@@ -5,7 +5,7 @@ import mmap
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -70,6 +70,12 @@ class Slot:
     def delete(self) -> None:
         self.set_seal(None)
         remove_slot(self.path)
+
+    def write(self, offset: int, pieces: Iterable[bytes | memoryview]) -> None:
+        """Unlike a copy into a mapping, this takes no page faults and has no fresh page zeroed first."""
+        with open(self.path, "r+b") as file:
+            file.seek(offset)
+            file.writelines(pieces)
 
     @contextlib.contextmanager
     def view(self, offset: int, size: int) -> Iterator[memoryview]:

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError
 from slurmflash.snapshot.catalog import Marker, checksum, summed
+from slurmflash.snapshot.integrity import checked
 from slurmflash.snapshot.model import File, Node, Seal, aligned
 from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.pool import Pool
+from slurmflash.snapshot.slots import Slot
 from slurmflash.store import Store
 
 T = TypeVar("T")
@@ -22,10 +24,10 @@ def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, n
     """Writes the marker's files straight from their slots, and then the marker, with their checksums."""
 
     def write_file(file: File) -> File:
-        with pool.reading(history, marker.id, file.name) as view:
-            known = replace(file, checksum=checksum(view))
+        with pool.reading(history, marker.id, file.name) as view, ThreadPoolExecutor(1, "checksum") as beside:
+            summing = beside.submit(checksum, view)
             store.put(f"{folder}/{file.name}", view)
-        return known
+        return replace(file, checksum=summing.result())
 
     store.ensure(parents=False)
     written = _each(write_file, marker.files)
@@ -35,13 +37,12 @@ def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, n
 def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
     """Raises DamagedError, naming the file, unless every byte is as it was committed."""
 
-    def fill(file: File, view: memoryview) -> None:
+    def fill(file: File, slot: Slot, offset: int) -> None:
         key = f"{folder}/{file.name}"
-        if (size := store.get_into(key, view)) != file.size:
+        if (size := store.size(key)) != file.size:
             found = "is missing" if size is None else f"has {size} bytes instead of {file.size}"
             raise DamagedError(f"{store.url(key)} {found}")
-        if checksum(view) != file.checksum:
-            raise DamagedError(f"{store.url(key)} does not match its checksum")
+        slot.write(offset, checked(store.url(key), file, store.scan(key, file.size)))
 
     here = {file.name for seal in pool.seals(wanted.id) if seal.history == wanted.history for file in seal.files}
     wanted = replace(wanted, files=tuple(file for file in wanted.files if file.name not in here))
@@ -53,26 +54,22 @@ def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
 def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Node], *, optional: bool) -> bool:
     """False if the copy is optional and there is no room for it."""
 
-    def fill(file: File, view: memoryview) -> None:
+    def fill(file: File, slot: Slot, offset: int) -> None:
         where = {"url": pool.settings.dir, "history": wanted.history, "snapshot": wanted.id}
-        peers.call(holders[file.name], "read", None, QUICK_S, into=view, **where, name=file.name)
+        with slot.view(offset, file.size) as view:
+            peers.call(holders[file.name], "read", None, QUICK_S, into=view, **where, name=file.name)
 
     return _copy(pool, wanted, fill, optional=optional)
 
 
-def _copy(pool: Pool, wanted: Seal, fill: Callable[[File, memoryview], None], *, optional: bool = False) -> bool:
+def _copy(pool: Pool, wanted: Seal, fill: Callable[[File, Slot, int], None], *, optional: bool = False) -> bool:
     *offsets, size = accumulate((aligned(file.size) for file in wanted.files), initial=0)
     if not (slot := pool.take(size, None, optional=optional)):
         return False
     at = dict(zip(wanted.files, offsets, strict=True))
-
-    def fill_file(file: File) -> None:
-        with slot.view(at[file], file.size) as view:
-            fill(file, view)
-
     seal = None
     try:
-        _each(fill_file, wanted.files)
+        _each(lambda file: fill(file, slot, at[file]), wanted.files)
         seal = replace(wanted, offsets=tuple(offsets))
     finally:
         pool.unpin(slot, seal)

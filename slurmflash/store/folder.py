@@ -10,18 +10,23 @@ has no fsync. Two habits of NFS shape it:
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from slurmflash.store.base import FOLDER, Store
+from slurmflash.store.pipeline import pipelined
 
 T = TypeVar("T")
 _UNFINISHED = ".slurmflash-tmp-"
 _DIRECT_FROM = 4 << 20
 _BLOCK = 4096
 _CHUNK = 64 << 20
+_SCANNED, _AHEAD = 4 << 20, 4
 _STREAMED = 16 << 20
 
 
@@ -131,17 +136,26 @@ class FolderStore(Store):
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         return self._retried("read", key, lambda: self._found(key, lambda path: _read(path, start, length)))
 
-    def get_into(self, key: str, target: memoryview) -> int | None:
-        def fill(path: str) -> int:
-            with open(path, "rb", buffering=0) as file:
-                if (size := os.fstat(file.fileno()).st_size) != len(target):
-                    return size
-                done = 0
-                while done < size and (count := file.readinto(target[done : done + _CHUNK])):
-                    done += count
-                return done
+    def size(self, key: str) -> int | None:
+        def measure(path: str) -> int:
+            with open(path, "rb") as file:  # on NFS, only opening it is sure to ask the server
+                return os.fstat(file.fileno()).st_size
 
-        return self._retried("read", key, lambda: self._found(key, fill))
+        return self._retried("read", key, lambda: self._found(key, measure))
+
+    def scan(self, key: str, size: int) -> Iterator[bytes | memoryview]:
+        if size < _DIRECT_FROM:
+            yield self.get(key, 0, size) or b""
+            return
+        ring = memoryview(mmap.mmap(-1, (_AHEAD + 1) * _SCANNED, mmap.MAP_PRIVATE))
+
+        def receive(start: int) -> memoryview:
+            buffer, wanted = ring[start % len(ring) :][:_SCANNED], min(_SCANNED, size - start)
+            read = partial(_read_into, buffer=buffer, start=start, wanted=wanted)
+            return buffer[: self._retried("read", key, lambda: self._found(key, read)) or 0]
+
+        with ThreadPoolExecutor(_AHEAD, "scan") as threads:
+            yield from pipelined(threads, receive, range(0, size, _SCANNED), _AHEAD)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
         def scan(path: str) -> dict[str, int]:
@@ -241,19 +255,38 @@ def _read(path: str, start: int = 0, length: int | None = None) -> bytes:
         return file.read(length)
 
 
+def _read_into(path: str, buffer: memoryview, start: int, wanted: int) -> int:
+    with open(path, "rb", buffering=0) as file:
+        descriptor, done = file.fileno(), 0
+        with _direct(descriptor):
+            done = os.preadv(descriptor, [buffer], start)
+        while done < wanted and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
+            done += count
+        return min(done, wanted)
+
+
+@contextlib.contextmanager
+def _direct(descriptor: int) -> Iterator[None]:
+    """O_DIRECT takes a fifth of the CPU and leaves the page cache, which counts against the job's memory, alone.
+
+    The file system or a buffer's alignment may refuse it. So errors are dropped here: the caller goes on without,
+    and meets any real one again.
+    """
+    flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+    with contextlib.suppress(OSError):
+        yield
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+
+
 def _write(descriptor: int, data: memoryview, at: int) -> None:
     done = 0
     if len(data) >= _DIRECT_FROM:
-        # O_DIRECT takes a fifth of the CPU and leaves the page cache, which counts against the job's
-        # memory, alone. Where the file system or the buffer's alignment refuses it, the loop below
-        # writes everything, and meets any real error again.
-        flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
         whole_blocks = len(data) - len(data) % _BLOCK
-        with contextlib.suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        with _direct(descriptor):
             while done < whole_blocks:
                 done += os.pwrite(descriptor, data[done : min(done + _CHUNK, whole_blocks)], at + done)
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     while done < len(data):
         done += os.pwrite(descriptor, data[done : done + _CHUNK], at + done)
 

@@ -6,9 +6,8 @@ passes through them. The retries of s3fs and botocore are off, because the layer
 
 import contextlib
 import errno
-from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import aiohttp
@@ -18,11 +17,13 @@ from fsspec.asyn import sync
 
 from slurmflash.errors import SlurmflashError, StoreDenied
 from slurmflash.store.base import FOLDER, Store
+from slurmflash.store.pipeline import pipelined
 
 T = TypeVar("T")
 U = TypeVar("U")
 _PART = 16 << 20
 _COPIED_PART = 256 << 20
+_SCANNED = 8 << 20
 _MOST_PARTS = 10_000
 _PARALLEL = 4
 # Stands beside an object during its upload. Else a dead writer's upload could not be found: its folder might
@@ -148,17 +149,14 @@ class S3Store(Store):
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         return self._retried("read", key, lambda: self._get(key, start, length))
 
-    def get_into(self, key: str, target: memoryview) -> int | None:
-        size = self._retried("read", key, lambda: self._size(key))
-        if size != len(target):
-            return size
+    def size(self, key: str) -> int | None:
+        return self._retried("read", key, lambda: self._size(key))
 
-        def receive(start: int) -> int:
-            part = self.get(key, start, min(_PART, len(target) - start)) or b""
-            target[start : start + len(part)] = part
-            return len(part)
+    def scan(self, key: str, size: int) -> Iterator[bytes]:
+        def receive(start: int) -> bytes:
+            return self.get(key, start, min(_SCANNED, size - start)) or b""
 
-        return sum(self._each(receive, range(0, len(target), _PART)))
+        return pipelined(self._parts, receive, range(0, size, _SCANNED), _PARALLEL - 1)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
         return {name: size for name, size in self._list(folder).items() if not name.endswith(_UPLOADING)}
@@ -196,21 +194,7 @@ class S3Store(Store):
             self._retried("abort the upload of", key, request)
 
     def _each(self, work: Callable[[U], T], tasks: Iterable[U]) -> tuple[T, ...]:
-        """It takes tasks only as fast as they get done, as each may hold a part's bytes."""
-        futures: deque[Future[T]] = deque()
-        results = []
-        try:
-            for task in tasks:
-                futures.append(self._parts.submit(work, task))
-                if len(futures) > _PARALLEL:
-                    results.append(futures.popleft().result())
-            return (*results, *(future.result() for future in futures))
-        finally:
-            for future in futures:  # the caller's buffer may be reused as soon as we return
-                future.cancel()
-            for future in futures:
-                if not future.cancelled():
-                    future.exception()
+        return tuple(pipelined(self._parts, work, tasks, _PARALLEL))
 
     def _call(self, method: str, key: str | None, **arguments: Any) -> Any:
         if key is not None:

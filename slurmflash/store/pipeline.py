@@ -1,0 +1,27 @@
+"""Keeps several requests in flight, in bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future
+from typing import TypeVar
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+def pipelined(threads: Executor, work: Callable[[U], T], tasks: Iterable[U], ahead: int) -> Generator[T, None, None]:
+    """The results in order. At most `ahead` tasks are begun beyond the one whose result the caller has."""
+    futures: deque[Future[T]] = deque()
+    try:
+        for task in tasks:
+            futures.append(threads.submit(work, task))
+            if len(futures) > ahead:
+                yield futures.popleft().result()
+        while futures:
+            yield futures.popleft().result()
+    finally:
+        for future in futures:  # the caller's buffer may be reused as soon as we return
+            future.cancel()
+        for future in futures:
+            if not future.cancelled():
+                future.exception()
