@@ -116,7 +116,8 @@ def test_in_a_batch_script_it_starts_the_steps_and_names_a_node_that_never_shows
 def test_a_job_replaces_a_slow_node_and_one_whose_probe_crashes_but_not_its_partner(machine):
     hardware = BadHardware(machine.folder, local0="crash in a pair", local1="crash once", local2="slow")
     words = ["nodes.local=4", "nodes.spares=2", "check.exclude_stragglers=true", "check.timeout=8"]
-    job = train(machine, hardware, *words, "--", SCRIPTS / "echo.py").wait()
+    job = train(machine, hardware, *words, "worker.resume_args=--resume", "--", SCRIPTS / "echo.py").wait()
+    assert set(job.find(r'"argv": \[".*echo.py"(.*?)\]')) == {""}, "no worker had run before"
     assert hardware.verdicts() == {"local0": "faulty", "local1": "ok", "local2": "slow", "local3": "ok"}
     assert "passed only at the second try" in hardware.findings()["local1"]["notes"][0]
     assert job.find(r"the check found local0 faulty: the link over lo failed \(the probe crashed: killed by SIGKILL")
