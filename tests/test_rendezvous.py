@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from slurmflash import events
 from slurmflash.agent import identity
+from slurmflash.agent.duties import reach
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous import control, rules
 from slurmflash.rendezvous.core import Local, Participant
@@ -160,3 +161,12 @@ def test_real_agents_name_bad_files_and_go_on_as_one_group(machine):
     (machine.folder / "done").touch()
     job.wait(0)
     assert [key for key in bad if key not in job.console] == [] and not job.find("up 1")
+
+
+@pytest.mark.parametrize(("names", "worked", "ends"), [("abc", True, False), ("abc", False, True), ("ab", True, True)])
+def test_a_needed_node_whose_network_breaks_is_barred_but_a_wrong_address_ends_the_job(names, worked, ends):
+    me, *others = members = tuple(Member(name=name, incarnation="1") for name in names)
+    policy, cause = Policy(least=len(names), most=len(names)), Cause(kind="launch", text="")
+    state = State(seq=1, phase=Phase.RUNNING, launch=Launch(id="launch"), policy=policy, cause=cause, members=members)
+    wish = reach.blame(state, me, dict.fromkeys(others, 4 * policy.dead_after), worked)
+    assert (bool(wish.outcome), list(wish.barred)) == (ends, [] if ends else ["a"])

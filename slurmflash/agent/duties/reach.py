@@ -24,8 +24,12 @@ _NEIGHBOURS = 3
 _BLAME_SELF, _BLAME_OTHER = 2, 3
 
 
-def blame(state: State, me: Member, failing_for: Mapping[Member, float]) -> Wish | None:
-    """`failing_for` has every neighbour: for how long it has been out of reach, or 0."""
+def blame(state: State, me: Member, failing_for: Mapping[Member, float], worked: bool) -> Wish | None:
+    """`failing_for` has every neighbour: for how long it has been out of reach, or 0.
+
+    If the network has `worked`, the culprit is lost like any node, and may be replaced. If it never has, or if two
+    nodes cannot tell whose fault it is, a job that needs the culprit ends at once.
+    """
     limit = state.policy.dead_after
     if len(failing_for) > 1 and min(failing_for.values()) > _BLAME_SELF * limit:
         culprit, others = me, ", ".join(f"{member.name} at {member.address}" for member in failing_for)
@@ -37,7 +41,7 @@ def blame(state: State, me: Member, failing_for: Mapping[Member, float]) -> Wish
         return None
     able = {member.name for member in (*state.members, *state.spares)} - state.barred.keys() - {culprit.name}
     outcome = None
-    if rules.size_for(state, len(able)) < state.policy.least:
+    if rules.size_for(state, len(able)) < state.policy.least and not (worked and len(failing_for) > 1):
         remedy = "check the network, or pick another with agent.interface"
         outcome = Outcome(status=Status.FAILED, text=f"{text}; {remedy}")
     cause = Cause(kind="resize", text=text, nodes=(culprit.name,))
@@ -87,7 +91,7 @@ class Reach(Duty):
                 self._node.console.emit("warning", f"cannot connect to {member.name} at {member.address}:{member.port}")
             since = {key: since.get(key, now) for key in keys}
             failing_for = {member: now - since.get((state.generation, member), now) for member in neighbours}
-            self._wish = blame(state, self._node.me, failing_for)
+            self._wish = blame(state, self._node.me, failing_for, self._reached >= 0)
             self._reached = self._reached if keys else state.generation
             self._node.wake()
 
