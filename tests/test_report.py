@@ -86,6 +86,12 @@ def test_a_rollback_counts_as_redone_and_the_intervals_follow_youngs_formula(tmp
     assert [it.best for it in report.intervals] == pytest.approx([(2 * 0.1 * 1000) ** 0.5, (2 * 50 * 1000) ** 0.5])
 
 
+def test_a_job_whose_last_event_is_lost_has_not_died(tmp_path):
+    for file in eventful(tmp_path).write().glob("events/n1.*"):
+        file.write_text(re.sub(r'.*"phase": "closed".*\n', "", file.read_text()))
+    assert [it.kind for it in summarize(open_store(str(tmp_path))).incidents] == ["failure", "lost"]
+
+
 def test_a_requeued_job_is_waiting(tmp_path):
     run = Synthetic(tmp_path, nodes=1)
     run.begin()

@@ -85,6 +85,12 @@ class Launch:
     began: float = 0
     ended: float = 0
     attempts: list[Attempt] = field(default_factory=list)
+    last_exit: float = 0  # of an agent
+
+    @property
+    def orderly(self) -> bool:
+        """It came to its end, although the event that says so may be missing."""
+        return bool(self.closed or (self.states and self.states[-1].outcome and self.last_exit > self.states[-1].time))
 
     @property
     def closed(self) -> Event | None:
@@ -115,6 +121,7 @@ class History:
         self._attempts: dict[int, Attempt] = {}
         self._lives: dict[str, tuple[float, float]] = {}  # each writer's first and last event
         self._commands: dict[str, float] = {}  # and when the command that started it was given
+        self._exits: list[float] = []
         self._current: dict[str, Attempt] = {}  # by writer
         self._loaded: dict[str, set[int]] = {}  # its ranks that have restored in that attempt
 
@@ -146,6 +153,8 @@ class History:
             self.commit = event if not self.commit or event.time > self.commit.time else self.commit
         elif kind == "check" and event.verdict:
             self.checks.append(event)
+        elif kind == "exit":
+            self._exits.append(event.time)
         elif kind == "requeue":
             self.requeues.append(event)
         if kind in _NOTABLE:
@@ -169,6 +178,8 @@ class History:
         starts = [launch.began for launch in launches]
         for _, attempt in sorted(self._attempts.items()):
             launches[_place(starts, attempt.began)].attempts.append(attempt)
+        for time in sorted(self._exits):
+            launches[_place(starts, time)].last_exit = time
         for launch in launches:
             _share_states(launch)
         return launches

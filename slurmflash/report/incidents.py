@@ -56,7 +56,7 @@ def find(launches: list[Launch], spans: list[Span], requeues: list[Event], *, al
                 unanswered.append(incident)
         until = float("inf") if last else launches[place].began
         requeued = [event.text for event in requeues if launch.began <= event.time < until]
-        if not launch.closed and not (last and alive):
+        if not launch.orderly and not (last and alive):
             final = launch.attempts[-1] if launch.attempts else Attempt(-1)
             text = "the job died without a word, as after SIGKILL or a power cut"
             cost = dict(costs.pop(final.number, {}))

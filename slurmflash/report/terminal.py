@@ -13,7 +13,7 @@ from slurmflash.report.words import ago, coloured, count, duration, host_list, m
 MOODS = {"running": "good", "finished": "good", "waiting": "fair", "stopped": "fair", "failed": "bad", "dead": "bad"}
 _SHOWN = 10  # of each list, the newest
 _DETAIL_LINES = 12
-_SOURCES = {"memory": "memory", "peer": "a peer's memory", "storage": "storage"}
+SOURCES = {"memory": "memory", "peer": "a peer's memory", "storage": "storage"}
 
 
 def status(standing: Standing) -> list[str]:
@@ -66,7 +66,7 @@ def outcome(incident: Incident) -> str:
     """What followed it, and what that cost."""
     parts = [] if incident.step is None else [f"at step {incident.step:,}"]
     if incident.resumed is not None:
-        parts.append(f"resumed at {incident.resumed:,} from {_SOURCES.get(incident.source, incident.source)}")
+        parts.append(f"resumed at {incident.resumed:,} from {SOURCES.get(incident.source, incident.source)}")
     if incident.cost:
         shares = ", ".join(f"{use} {duration(incident.cost[use])}" for use in USES if use in incident.cost)
         parts.append(f"cost {duration(incident.seconds)} ({shares})")

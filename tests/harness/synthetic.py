@@ -84,6 +84,7 @@ class Synthetic:
         self._end(0, {"kind": "stop" if status else "finish", "text": text}, "saving", self.outcome)
         self.now += after
         self.state("closed", self.outcome)
+        self.emit(self.members[-1], "exit", status=status)
         if requeue:
             self.emit(self.members[0], "requeue", text="job 7 is requeued (1 of 50)")
 

@@ -54,7 +54,16 @@ class Subject:
         def describe():
             return f"{what}\n{self.cluster.command('squeue')}{self.state}\n{self.job.console[-3000:]}"
 
-        return until(condition, describe, PATIENCE)
+        next_look = time.monotonic()
+
+        def holds():
+            nonlocal next_look
+            if not (value := condition()) and time.monotonic() > next_look + 5:
+                next_look = time.monotonic()
+                assert self.job.status() is None, f"the job ended while we waited for {describe()}"
+            return value
+
+        return until(holds, describe, PATIENCE)
 
     def started(self, after):
         """Waits for the workers of an attempt later than that one to exist."""
