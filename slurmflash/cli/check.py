@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from slurmflash.cli.common import Commands, command
+from slurmflash.cli.common import Commands, add_settings, command
 from slurmflash.errors import Status, UsageError
 
 _EXAMPLES = """
@@ -18,8 +18,7 @@ exit status: 0 if every node is ok, else 1. `slurmflash run --help` lists the ch
 
 def add_to(commands: Commands) -> None:
     check = command(commands, "check", "find slow and faulty nodes", _EXAMPLES, more=_MORE)
-    check.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    check.add_argument("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
+    add_settings(check)
     check.add_argument("--json", action="store_true", help="print the verdict as check.out has it")
     check.set_defaults(handler=_check)
 

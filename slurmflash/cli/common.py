@@ -21,6 +21,11 @@ def command(commands: Commands, name: str, summary: str, examples: str, **option
     )
 
 
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="settings")
+    parser.add_argument("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
+
+
 def settings_table() -> list[tuple[str, str, str]]:
     """Each key, its default as a user would type it, and its meaning."""
     rows = []

@@ -8,8 +8,8 @@ from slurmflash.cli.common import Commands, command
 from slurmflash.errors import UsageError
 
 _EXAMPLES = """
-slurmflash nodes                    list them, with reason and expiry
-slurmflash nodes --forgive 'n[3-4]' let jobs use these again
+slurmflash nodes                      list them, with reason and expiry
+slurmflash nodes --forgive 'n[3-4]'   let jobs use these again
 slurmflash nodes --forgive all
 """
 

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from slurmflash.bundled import bundled
-from slurmflash.cli.common import Commands, command, settings_help
+from slurmflash.cli.common import Commands, add_settings, command, settings_help
 from slurmflash.errors import UsageError
 
 if TYPE_CHECKING:
@@ -27,8 +27,7 @@ def add_to(commands: Commands) -> None:
     run = command(
         commands, "run", "run a training script and keep it alive", _EXAMPLES, usage=usage, more=settings_help()
     )
-    run.add_argument("settings", nargs="*", metavar="KEY=VALUE")
-    run.add_argument("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
+    add_settings(run)
     run.add_argument("--example", action="store_true", help="without a script, run the bundled example")
     run.add_argument("--submitted", help=argparse.SUPPRESS)
     run.set_defaults(handler=_run)
@@ -36,7 +35,7 @@ def add_to(commands: Commands) -> None:
     path = command(
         commands, "path", "print where a bundled file is", 'sbatch -N4 "$(slurmflash path sbatch)" -- train.py'
     )
-    path.add_argument("what", choices=_BUNDLED)
+    path.add_argument("what", choices=_BUNDLED, help="the batch script, the example, or a folder")
     path.set_defaults(handler=lambda arguments: print(bundled(_BUNDLED[arguments.what])) or 0)
 
 

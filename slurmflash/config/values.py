@@ -28,6 +28,8 @@ def parse(key: str, raw: Any) -> tuple[str, Any]:
     parent, _, name = key.rpartition(".")
     if parent in KEYS and get_origin(KEYS[parent][0]) is dict:
         key, raw = parent, {name: raw}
+    if key not in KEYS and (inside := next((known for known in KEYS if known.startswith(f"{key}.")), None)):
+        raise UsageError(f"{key} is a group of settings, such as {inside}, and cannot be {raw!r}")
     if key not in KEYS:
         raise UsageError(f"unknown setting {key!r}; the nearest is {nearest(key)}")
     kind, declared = KEYS[key]

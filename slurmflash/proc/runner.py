@@ -28,7 +28,7 @@ def run(job: dict[str, Any], control: socket.socket) -> None:
     try:
         if module := os.environ.pop(ATTACH, ""):
             importlib.import_module(module).attach()
-        _run_as_main(kind, target, args)
+        run_as_main(kind, target, args)
     except SystemExit as end:
         if end.code and os.getpid() == pid:
             status = end.code % 256 if isinstance(end.code, int) else 1
@@ -61,7 +61,7 @@ def _report(control: socket.socket, job: dict[str, Any], *, summary: str, detail
 _replaced: list[object] = []  # a module's globals are cleared with its last reference
 
 
-def _run_as_main(kind: str, target: str, args: list[str]) -> None:
+def run_as_main(kind: str, target: str, args: list[str]) -> None:
     main = types.ModuleType("__main__")
     vars(main)["__builtins__"] = builtins
     _replaced.append(sys.modules["__main__"])

@@ -1,0 +1,1 @@
+"""`slurmflash doctor`: tries what a job will rely on, and says what to change."""

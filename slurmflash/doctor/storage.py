@@ -1,0 +1,72 @@
+"""Tries a store: how quickly it answers, how fast it writes, and who wins a race to create."""
+
+import os
+import secrets
+import statistics
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from slurmflash.doctor.findings import Finding
+from slurmflash.snapshot.model import human
+from slurmflash.store import Store
+
+ROUNDS = 20
+_RACERS = 4
+_BLOCK, _MOST_BLOCKS, _ENOUGH_S = 8 << 20, 16, 0.5
+_SKEW_S = 5
+_RACE_S = 60
+
+
+def race(store: Store, folder: str) -> tuple[int, ...]:
+    """The rounds that a thread here has won. Other nodes run the same rounds at the same time."""
+    line = threading.Barrier(_RACERS, timeout=_RACE_S)
+
+    def attempt(number: int) -> bool:
+        line.wait()
+        return store.create(f"{folder}/race/{number}", secrets.token_hex(8).encode())
+
+    numbers = [number for number in range(ROUNDS) for _ in range(_RACERS)]
+    with ThreadPoolExecutor(_RACERS) as threads:
+        return tuple(number for number, won in zip(numbers, threads.map(attempt, numbers), strict=True) if won)
+
+
+def records(store: Store, key: str, dead_after: float) -> Iterator[Finding]:
+    times = []
+    for _ in range(5):
+        began = time.monotonic()
+        store.put(key, b"\n")
+        times.append(time.monotonic() - began)
+    text = (
+        f"a record is written to run.dir in {statistics.median(times) * 1000:.1f} ms (at most {max(times) * 1000:.1f})"
+    )
+    if max(times) > dead_after / 10:
+        yield Finding("warning", "latency", text, "raise rdzv.dead_after, or put run.dir on quicker storage")
+    else:
+        yield Finding("ok", "latency", text)
+    if (written := store.modified(key)) and abs(skew := time.time() - written) > _SKEW_S + times[-1]:
+        text = f"this clock is {abs(skew):.0f} s {'ahead of' if skew > 0 else 'behind'} the store's"
+        yield Finding("warning", "clock", text, "have the clocks synchronised; only the report's times depend on them")
+
+
+def write_rate(store: Store, key: str) -> float:
+    """In bytes a second, with the sync. The size doubles until a write takes long enough to tell."""
+    block, blocks = os.urandom(_BLOCK), 1
+    while True:
+        data, began = block * blocks, time.monotonic()
+        store.put(key, data)
+        seconds = time.monotonic() - began
+        store.delete(key)
+        if seconds > _ENOUGH_S or blocks >= _MOST_BLOCKS:
+            return len(data) / seconds
+        blocks *= 2
+
+
+def speed(store: Store, rate: float, need: int, state: int) -> Iterator[Finding]:
+    """`need` is the room that the kept commits take."""
+    takes = f", so a commit of {human(state)} takes {state / rate:.0f} s" if state else ""
+    yield Finding("ok", "storage speed", f"a node writes {human(rate)}/s to {store.root}{takes}")
+    if (free := store.free()) is not None and free < need:
+        text = f"{store.root} has {human(free)} free, and the commits need {human(need)}"
+        yield Finding("problem", "storage room", text, "free some, lower ckpt.keep, or set ckpt.dir")

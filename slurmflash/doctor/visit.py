@@ -1,0 +1,128 @@
+"""One node's visit by the doctor. Under `srun`, the first node that came also judges for all."""
+
+import contextlib
+import os
+import secrets
+import socket
+import threading
+
+from slurmflash.config.schema import Config
+from slurmflash.doctor import findings, memory, scheduler, storage
+from slurmflash.doctor.findings import Finding, Result
+from slurmflash.doctor.meeting import Meeting
+from slurmflash.errors import SlurmflashError
+from slurmflash.net import address
+from slurmflash.report.words import host_list
+from slurmflash.slurm.allocation import Allocation
+from slurmflash.store import open_store
+from slurmflash.store.probe import probe
+from slurmflash.store.records import encode, printable
+from slurmflash.store.scratch import remove_tree
+
+_LOCAL = {"tmpfs", "ext4", "ext3", "xfs", "btrfs", "overlay", "zfs"}
+
+
+class Visit:
+    def __init__(self, config: Config, allocation: Allocation | None, state: int, wait: float) -> None:
+        """`state` is the bytes that a node saves, or 0."""
+        self._config, self._state, self._wait = config, state, wait
+        self._me = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._names: tuple[str, ...] = (self._me,)
+        self._folder = f".doctor-{secrets.token_hex(4)}"
+        if allocation and allocation.step and self._me in allocation.step_nodes:
+            self._names = allocation.step_nodes
+            self._folder = f".doctor-{allocation.job_id}-{allocation.requeues}-{allocation.step}"
+        self._store = open_store(config.run.dir, retry_for=5, request_timeout=30)
+        self._meeting = Meeting(self._store, self._folder, self._me, self._names, wait)
+        self._found: list[Finding] = []
+
+    def run(self) -> list[Finding] | None:
+        """None on the nodes that leave the verdict to another."""
+        config = self._config
+        self._found += memory.examine(config.ckpt.shm_dir, self._state)
+        try:
+            probe("run.dir", config.run.dir, coordinates=True)
+        except SlurmflashError as error:
+            text, _, remedy = str(error).partition("; ")
+            topic = "create-once" if "conditional" in text else "run.dir"
+            self._found.append(
+                Finding("problem", topic, text, remedy or "set run.dir to a folder that all nodes share")
+            )
+            return self._with_slurm(self._found, 0)
+        judges = True
+        try:
+            result = self._examine()
+            self._store.put(f"{self._folder}/result/{self._me}", encode(result))
+            if not (judges := next(iter(self._meeting.present)) == self._me):
+                self._meeting.await_end()
+                return None
+            return self._judge(self._meeting.gather("result", Result, [*self._meeting.present]))
+        except (SlurmflashError, threading.BrokenBarrierError) as error:
+            return [*self._found, Finding("problem", "run.dir", f"the examination broke off on {self._me}: {error}")]
+        finally:
+            if judges:
+                with contextlib.suppress(SlurmflashError):
+                    remove_tree(self._store, self._folder)
+
+    def _examine(self) -> Result:
+        config, meeting, alone = self._config, self._meeting, len(self._names) == 1
+        own = self._address(alone)
+        meeting.open(address.LOOPBACK if alone else own)
+        won = storage.race(self._store, self._folder)
+        self._found += storage.records(self._store, f"{self._folder}/record-{self._me}", config.rdzv.dead_after)
+        errors = meeting.call_neighbours()
+        if peer := next((name for name, error in errors.items() if not error), None):
+            self._found.append(meeting.visibility(peer, config.rdzv.dead_after))
+        if alone and "://" not in config.run.dir and (kind := memory.file_system(config.run.dir)) in _LOCAL:
+            text = f"{config.run.dir} is on a local file system ({kind})"
+            self._found.append(Finding("note", "run.dir", text, "for several nodes, set run.dir to a shared folder"))
+        rate = self._write_rate()
+        shown = [Finding(it.level, it.topic, printable(it.text), it.remedy) for it in self._found]
+        unreached = {name: error for name, error in errors.items() if error}
+        return Result(findings=tuple(shown), won=won, unreached=unreached, tried=tuple(errors), write_rate=rate)
+
+    def _address(self, alone: bool) -> str:
+        agent = self._config.agent
+        try:
+            own = address.choose(agent.address, agent.interface)
+        except SlurmflashError as error:
+            self._found.append(Finding("problem", "address", str(error), "set agent.interface to one of these"))
+            return address.choose()
+        text = f"peers would call {own}, on {address.interfaces().get(own, 'lo')}"
+        if own == address.LOOPBACK and not alone:
+            self._found.append(Finding("problem", "address", text, "set agent.interface"))
+        else:
+            self._found.append(Finding("ok", "address", text))
+        return own
+
+    def _write_rate(self) -> float:
+        ckpt = self._config.ckpt
+        # The default folder is left unmade, as it would lie in run.dir anyway.
+        store = self._store if ckpt.dir == f"{self._config.run.dir}/checkpoints" else open_store(ckpt.dir, retry_for=5)
+        try:
+            probe("ckpt.dir", store.root, coordinates=False)
+            rate = storage.write_rate(store, f"{self._folder}-{self._me}")
+        except SlurmflashError as error:
+            self._found.append(Finding("problem", "ckpt.dir", str(error), "set ckpt.dir to a place with room"))
+            return 0
+        self._found += storage.speed(store, rate, self._state * len(self._names) * (ckpt.keep + 1), self._state)
+        return rate
+
+    def _judge(self, results: dict[str, Result]) -> list[Finding]:
+        found = findings.merged(results)
+        if absent := [name for name in self._names if name not in results]:
+            text = f"{host_list(absent)} did not report to {self._config.run.dir} within {self._wait:g} s (--wait)"
+            remedy = "set run.dir to a folder that all nodes share, or see whether those nodes hang"
+            found.append(Finding("problem", "run.dir", text, remedy, tuple(absent)))
+        if results.keys() == self._meeting.present.keys():
+            found.append(findings.race(results.values(), storage.ROUNDS))
+        if len(results) > 1:
+            found += findings.network(results)
+        elif not absent:
+            remedy = "run `srun -N2 slurmflash doctor`, which also sees the nodes' own memory"
+            found.append(Finding("note", "network", "with one node, addresses and visibility were not tried", remedy))
+        return self._with_slurm(found, min(result.write_rate for result in results.values()))
+
+    def _with_slurm(self, found: list[Finding], rate: float) -> list[Finding]:
+        partition = os.environ.get("SLURM_JOB_PARTITION", "")
+        return [*found, *scheduler.examine(self._config.slurm.command_timeout, partition, rate, self._state)]

@@ -1,0 +1,12 @@
+"""Removes a folder that a command has made for itself."""
+
+from slurmflash.store.base import FOLDER, Store
+
+
+def remove_tree(store: Store, folder: str) -> None:
+    for name, size in store.list(folder).items():
+        if size == FOLDER:
+            remove_tree(store, f"{folder}/{name}")
+        else:
+            store.delete(f"{folder}/{name}")
+    store.discard_folder(folder)
