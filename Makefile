@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: help install demo test test-quick test-frameworks test-gpu soak lint bench docs
+.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-gpu soak lint bench docs
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
@@ -35,6 +35,17 @@ test-quick: install  ## the tests that need no cluster or server, in under a min
 test-frameworks: .venv/frameworks  ## the frameworks' further cases, which take too long for CI
 	tests/testbed/setup
 	$(BIN)/python -m pytest --frameworks $(ARGS)
+
+# megatron.training needs Python 3.12, for which conda-forge has torch without CUDA.
+.tools/megatron-lm/installed: pyproject.toml
+	test -x $(@D)/bin/python || micromamba create -y -q -p $(abspath $(@D)) -c conda-forge python=3.12 pytorch-cpu=2.13 pip
+	$(@D)/bin/python -m pip install --quiet . megatron-core==0.21.0 triton einops pytest pytest-timeout hypothesis
+	touch $@
+
+test-megatron-lm: install .tools/megatron-lm/installed  ## Megatron-LM's pretrain loop, outside CI; needs micromamba
+	tests/testbed/setup
+	.tools/megatron-lm/bin/python -m pytest --frameworks tests/test_megatron_pretrain.py $(ARGS)
+	.tools/megatron-lm/bin/python -m pytest tests/test_megatron.py $(ARGS)
 
 test-gpu: install  ## the tests and the benchmark of the CUDA paths; needs one GPU
 	$(BIN)/python -m pytest --gpu $(ARGS)

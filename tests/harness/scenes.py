@@ -63,6 +63,10 @@ def torchrun_env(machine):
     }
 
 
+def _kills(scenes):
+    return sum("kill_after" in scene for scene in scenes)
+
+
 class Stage:
     """The test's side."""
 
@@ -77,11 +81,12 @@ class Stage:
 
     def under_agent(self, scenes, *settings, env=None):
         run_dir = self.machine.folder / f"run-{len(self.machine.jobs)}"
-        words = [f"worker.preload=[{self._preload}]", *settings, "--", *self._words(scenes)]
+        words = [f"worker.preload=[{self._preload}]", f"worker.max_restarts={_kills(scenes)}", *settings]
+        words += ["--", *self._words(scenes)]
         return self.machine.run(*words, env={"PYTHONPATH": PYTHONPATH, **(env or {})}, run_dir=run_dir)
 
     def under_torchrun(self, scenes, ranks, env=None):
-        command = torchrun(self._preload, ranks, restarts=sum("kill_after" in scene for scene in scenes))
+        command = torchrun(self._preload, ranks, restarts=_kills(scenes))
         return self.machine.start(*command, *self._words(scenes), env=torchrun_env(self.machine) | (env or {}))
 
     def said(self, name, pattern):

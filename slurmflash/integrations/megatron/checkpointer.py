@@ -245,6 +245,7 @@ def _served(found: Found | None, snapshot: SnapshotId, contents: Contents) -> It
         raise CheckpointError(f"rank 0 resumes at step {snapshot.step}, but this rank has found another snapshot")
     served, stock = SnapshotReader(found.reader, contents), torch_strategies._get_filesystem_reader
     with found.mounted(lambda path: "/" not in path) as folder, contextlib.ExitStack() as stack:
+        found.reader.from_peer = False  # the small files are always rank 0's, and say nothing of this rank's memory
 
         def reader_for(path: Any, *args: Any, **kwargs: Any) -> Any:
             return served if os.path.realpath(path) == os.path.realpath(folder) else stock(path, *args, **kwargs)
