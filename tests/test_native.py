@@ -2,11 +2,13 @@
 
 import os
 import re
+import shutil
 import zipfile
 
 import pytest
 import safetensors.torch
 import torch
+from harness import ROOT
 from harness.stock import stock_load
 
 from slurmflash.ckpt import documents
@@ -98,6 +100,15 @@ def test_a_commit_whose_committer_died_is_shown_at_the_next_start(tmp_path, shm)
     assert store.get("latest") == b"2" and not catalog.scan(store).unshown
 
 
+def test_the_stored_sample_is_shown_and_loads(tmp_path, shm):
+    """A commit with a framework's files in format 1, as its committer left it when it died."""
+    shutil.copytree(ROOT / "tests/samples/shown-1", tmp_path / "out")
+    with NativeCheckpointer(tmp_path / "out", shm_dir=shm) as ckpt, ckpt.reading() as found:
+        check(found, 2)
+        check(ckpt.stored("it-2"), 2)
+    assert (tmp_path / "out/latest").read_text() == "2"
+
+
 def test_a_failed_persist_moves_no_pointer(tmp_path, shm):
     (tmp_path / "step-2").write_text("in the way")
     with pytest.raises(Exception, match="step 2 was not committed"), NativeCheckpointer(tmp_path, shm_dir=shm) as ckpt:
@@ -113,6 +124,15 @@ def test_s3_copies_a_large_file_in_parts(bucket, monkeypatch):
     store.put("a", data := os.urandom(11 << 20))
     store.copy("a", "b/c", len(data))
     assert store.get("b/c") == data
+
+
+def test_generators_come_back(tmp_path, shm):
+    with NativeCheckpointer(tmp_path, shm_dir=shm, rng=True) as ckpt:
+        save(ckpt, 1, persist=False)
+        expected = torch.rand(3)
+        with ckpt.reading():
+            torch.rand(3)
+        assert torch.equal(torch.rand(3), expected)
 
 
 def test_paths_stay_inside_the_folder(tmp_path, shm):

@@ -19,6 +19,7 @@ from slurmflash.errors import StateError
 from slurmflash.snapshot import torchfile
 from slurmflash.snapshot.model import File, aligned
 
+TORCH = ".pt"
 _SAFETENSORS = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -34,6 +35,7 @@ class Document:
     size: int
     framing: list[tuple[int, bytes]]  # with their offsets
     tensors: list[tuple[int, torch.Tensor]]
+    suffix: str = ""  # of its name in a snapshot
 
 
 def raw(data: bytes) -> Document:
@@ -58,12 +60,12 @@ def torch_file(value: Any, protocol: int = 2) -> Document:
 
     Pickler(pickled := io.BytesIO(), protocol).dump(value)
     data = [torch.empty(0, dtype=torch.uint8, device=s.device).set_(s) for _, s in storages.values()]
+    storages.clear()  # the class is a reference cycle, which would keep a gathered model alive
     members = [(f"data/{key}", tensor.numel()) for key, tensor in enumerate(data)]
     between, starts = torchfile.archive([*torchfile.heading(pickled.getvalue()), *members])
     ends = [0, *(start + tensor.numel() for start, tensor in zip(starts, data, strict=True))]
-    return Document(
-        ends[-1] + len(between[-1]), list(zip(ends, between, strict=True)), list(zip(starts, data, strict=True))
-    )
+    framing, tensors = list(zip(ends, between, strict=True)), list(zip(starts, data, strict=True))
+    return Document(ends[-1] + len(between[-1]), framing, tensors, TORCH)
 
 
 def safetensors_file(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> Document:
@@ -94,7 +96,8 @@ class Placed:
         self.end = start
         self._documents = list(documents.values())
         for number, (path, document) in enumerate(documents.items()):
-            self.files.append(File(name=f"file-{rank}-{number}", size=document.size, group=group, rank=rank, path=path))
+            name = f"file-{rank}-{number}{document.suffix}"
+            self.files.append(File(name=name, size=document.size, group=group, rank=rank, path=path))
             self.offsets.append(self.end)
             self.end += aligned(document.size)
             for _, tensor in document.tensors:

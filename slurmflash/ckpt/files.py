@@ -5,10 +5,11 @@ import ctypes
 import io
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
+from slurmflash.ckpt.documents import TORCH
 from slurmflash.errors import DamagedError
 from slurmflash.store import FOLDER, Store
 
@@ -16,22 +17,24 @@ _CHUNK = 1 << 30  # Linux writes less than 2 GiB at a time
 
 
 class Files:
-    def __init__(self, sizes: dict[str, int], read: Callable[[str], memoryview]) -> None:
+    def __init__(self, sizes: dict[str, int], read: Callable[[str], memoryview], pickles: Collection[str] = ()) -> None:
         self.sizes = sizes  # by path
+        self.pickles = pickles  # those that `torch.save` has made
         self._read = read
 
     def open(self, path: str) -> IO[bytes]:
         return cast(IO[bytes], _Opened(self._read(path)))
 
     @contextlib.contextmanager
-    def mounted(self, wanted: Callable[[str], bool] = lambda path: True) -> Iterator[str]:
+    def mounted(self, wanted: Callable[[str], bool] = lambda path: True, below: str = "") -> Iterator[str]:
         """A local folder, for a loader that takes only paths. Files that are not wanted are there, but empty.
 
         The others are links to anonymous memory, which a worker that is killed does not leave behind.
+        With `below`, all lie in that subfolder.
         """
         with tempfile.TemporaryDirectory(prefix="slurmflash-") as folder, contextlib.ExitStack() as stack:
             for path in self.sizes:
-                (link := Path(folder, path)).parent.mkdir(parents=True, exist_ok=True)
+                (link := Path(folder, below, path)).parent.mkdir(parents=True, exist_ok=True)
                 if not wanted(path):
                     link.touch()
                     continue
@@ -54,7 +57,8 @@ def stored(store: Store, folder: str) -> Files:
             raise DamagedError(f"{store.url(key)} changed while it was being read")
         return data
 
-    return Files(sizes := dict(below("")), read)
+    sizes = dict(below(""))
+    return Files(sizes, read, {path for path in sizes if path.endswith(TORCH)})
 
 
 class _Opened(io.RawIOBase):

@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import os
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
@@ -13,7 +15,7 @@ from msgspec.structs import replace
 
 from slurmflash import progress
 from slurmflash.ckpt.checkpointer import Checkpointer, Resumed
-from slurmflash.ckpt.documents import Document
+from slurmflash.ckpt.documents import TORCH, Document
 from slurmflash.ckpt.files import Files, stored
 from slurmflash.ckpt.reader import Reader
 from slurmflash.ckpt.restore import Restore
@@ -27,14 +29,19 @@ from slurmflash.snapshot.model import INSIDE, Shown
 from slurmflash.store import Store, open_store
 
 _EVERY_S = 30
+_ROOM = 256 << 20
 
 
 class Found(Files):
     """The snapshot to resume from."""
 
     def __init__(self, reader: Reader, allow_pickle: bool) -> None:
-        files = {file.path: file for file in reader.source.files.values() if file.path}
-        super().__init__({path: file.size for path, file in files.items()}, lambda path: reader.whole(files[path].name))
+        # Where several ranks have written one path, each gets its own back, and any other rank the lowest one's.
+        ordered = sorted(reader.source.files.values(), key=lambda file: (file.rank == reader.rank, -file.rank))
+        files = {file.path: file for file in ordered if file.path}
+        sizes = {path: file.size for path, file in files.items()}
+        pickles = {path for path, file in files.items() if file.name.endswith(TORCH)}
+        super().__init__(sizes, lambda path: reader.whole(files[path].name), pickles)
         self.reader = reader
         self.step = reader.source.id.step
         self.shown = reader.source.about.shown or Shown()
@@ -132,6 +139,8 @@ class NativeCheckpointer(Checkpointer):
                 reader = self._session.reader(None)
                 yield Found(reader, self._allow_pickle) if reader else None
                 if reader:
+                    if self._rng:
+                        self._restore_generators(reader)
                     source = reader.source
                     back = (source.abandoned is not None, source.abandoned, source.rollbacks)
                     self.resumed = Resumed(source.id.step, "peer" if reader.from_peer else source.origin, *back)
@@ -140,11 +149,14 @@ class NativeCheckpointer(Checkpointer):
                 self._session.done_reading(origin, time.monotonic() - began)
 
     def newest_step(self) -> int | None:
-        """The step that `reading` would give."""
+        return newest[0] if (newest := self.newest()) else None
+
+    def newest(self) -> tuple[int, Shown] | None:
+        """The step that `reading` would give, and its names."""
         with progress.phase("checkpoint"):
             try:
                 reader = self._session.reader(None)
-                return reader.source.id.step if reader else None
+                return (reader.source.id.step, reader.source.about.shown or Shown()) if reader else None
             finally:
                 self._session.done_reading("", 0)
 
@@ -156,6 +168,11 @@ class NativeCheckpointer(Checkpointer):
             if present and showing.STAMP not in present and (not last or last in present):
                 return folders[name], name
         return None
+
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """A folder for small files: if there is room, in the keeper's, which is swept up after a kill."""
+        home = os.path.dirname(self._session.link.socket)
+        return tempfile.TemporaryDirectory("", "scratch-", home if shutil.disk_usage(home).free > _ROOM else None)
 
     def stored(self, folder: str) -> Files:
         return stored(self.store, folder)

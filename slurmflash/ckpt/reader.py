@@ -114,6 +114,8 @@ class Reader:
 
     def whole(self, name: str) -> memoryview:
         """A file, brought to this node once for all its ranks."""
+        if not self.source.files[name].size:
+            return memoryview(b"")
         self.from_peer |= self._foreign(name)
         if name not in self._places:
             self._places |= self._call("locate", dict[str, Place], names=[name], fetch=True)

@@ -42,6 +42,7 @@ def add_to(commands: Commands) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     from slurmflash.agent import launch
     from slurmflash.config.load import load
+    from slurmflash.integrations import accelerate_launch
     from slurmflash.proc.command import parse
     from slurmflash.slurm import arrays
     from slurmflash.slurm.allocation import Allocation
@@ -57,6 +58,8 @@ def _run(arguments: argparse.Namespace) -> int:
     name = launch.default_run_name(script, allocation, submission)
     config = load(arrays.for_task(settings, allocation), files=with_site_file(arguments.config), default_name=name)
     check_module(script, config)
+    if config.worker.accelerate_config:
+        config.worker.env = accelerate_launch.variables(config.worker.accelerate_config) | config.worker.env
     job, prefixes = launch.plan(config, script, allocation, submission)
     if job.launch.reusable and job.policy.least > 1 and config.run.dir.endswith(name):
         raise UsageError(

@@ -68,6 +68,9 @@ class Worker:
         [], "Appended to the script's arguments on later attempts, such as `'--resume last'`.", words=True
     )
     env: dict[str, str] = setting({}, "Variables for the workers: `worker.env.NCCL_DEBUG=INFO`.")
+    accelerate_config: str = setting(
+        "", "A YAML file of `accelerate config`. The workers get the variables that `accelerate launch` makes of it."
+    )
     fatal_exit_codes: list[int] = setting([], "Exit statuses of a worker that end the job at once, such as `[42]`.")
     bind_numa: bool = setting(False, "Bind each worker to the CPUs of its GPU's NUMA node.")
     stop_grace: float = duration(

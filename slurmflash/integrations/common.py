@@ -2,11 +2,13 @@
 
 import functools
 import os
+import re
 import warnings
 from collections.abc import Mapping
 from importlib import metadata
 
 from slurmflash.ckpt.settings import inherited
+from slurmflash.config.values import location
 from slurmflash.errors import UsageError
 
 
@@ -35,6 +37,22 @@ def refuse(framework: str, options: Mapping[str, object]) -> None:
     """Names the options that are on."""
     if on := [name for name, value in options.items() if value]:
         raise UsageError(f"slurmflash does not support {framework} with {', or with '.join(on)}")
+
+
+def root(folder: str | os.PathLike[str]) -> str:
+    return location("the checkpoint folder", os.fspath(folder))
+
+
+def inside(folder: str, path: str | os.PathLike[str]) -> str | None:
+    """`path` as seen from a `root`: "" for that itself, and None if it is elsewhere."""
+    whole = root(path)
+    return whole[len(folder) + 1 :] if f"{whole}/".startswith(f"{folder}/") else None
+
+
+def last_number(name: str) -> int:
+    """That with which a checkpoint's name ends, or -1."""
+    match = re.search(r"\d{1,18}\Z", name, re.ASCII)
+    return int(match[0]) if match else -1
 
 
 def folder(given: str | os.PathLike[str] | None, own: str | os.PathLike[str]) -> str:

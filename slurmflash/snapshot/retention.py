@@ -10,7 +10,7 @@ from slurmflash.snapshot.catalog import Listing
 from slurmflash.snapshot.model import SnapshotId, human
 from slurmflash.store import Store
 
-_OURS = re.compile(r"(rank-\d+|shared-\w+-\d+|values)\.(distcp|json)|done-.+\.json|metadata|file-\d+-\d+")
+_OURS = re.compile(r"(rank-\d+|shared-\w+-\d+|values)\.(distcp|json)|done-.+\.json|metadata|file-\d+-\d+(\.pt)?")
 
 
 def chosen(listing: Listing, settings: Ckpt) -> set[SnapshotId]:

@@ -70,12 +70,13 @@ def contents(commit: Commit, shown: Shown) -> dict[str, File]:
                 files[_join(folder, commit.folder, file.name)] = file
             elif file.name == dcp.METADATA:
                 files[_join(folder, ".metadata")] = file
-    return files | {file.path: file for file in commit.files if file.path}
+    return files | {file.path: file for file in sorted(commit.files, key=lambda file: -file.rank) if file.path}
 
 
 def numbered(store: Store, series: str) -> dict[str, int]:
     """The folders that are called `series` and a number."""
-    folders = (name for name, size in store.list().items() if size == FOLDER)
+    parent = series.rpartition("/")[0]
+    folders = (_join(parent, name) for name, size in store.list(parent).items() if size == FOLDER)
     return {name: number for name in folders if (number := _number(series, name)) is not None}
 
 
