@@ -16,10 +16,15 @@ from common import HERE, ISOLATED, SLURMFLASH, TOOLS, running, until
 STEP_S = 0.05
 _ELASTIC = ["--nproc-per-node=2", "--max-restarts=999", "--monitor-interval=0.1"]
 _C10D = [*_ELASTIC, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:29400", "--local-addr=127.0.0.1"]
+# Its --standalone fails on torch 2.13, so its master is started by hand.
+_DLROVER = """
+"$0/python" -m dlrover.python.master.main --platform local --port 29500 --node_num 1 --job_name bench &
+DLROVER_MASTER_ADDR=127.0.0.1:29500 "$0/dlrover-run" "$@"
+"""
 PEERS = {
     "torchrun": [*ISOLATED, sys.executable, "-m", "torch.distributed.run", *_C10D],
     "ft_launcher": [*ISOLATED, TOOLS / "nvidia/bin/ft_launcher", *_C10D, "--ignore-missing-fault-tol-cfg"],
-    "DLRover": [*ISOLATED, TOOLS / "dlrover/bin/dlrover-run", "--nnodes=1", *_ELASTIC],
+    "DLRover": [*ISOLATED, "sh", "-c", _DLROVER, TOOLS / "dlrover/bin", "--nnodes=1", *_ELASTIC],
 }
 
 
