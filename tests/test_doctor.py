@@ -93,12 +93,12 @@ def test_an_s3_server_that_ignores_the_condition(monkeypatch, capsys):
 def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_is_not_shared(cluster):
     folder = cluster.folder()
 
-    def doctor(*words):
-        command = ["srun", "-N3", "-w", "n[1-3]", "--ntasks-per-node=2", *SLURMFLASH, "doctor", "--state=100M", *words]
+    def doctor(*words, tasks=3):
+        command = ["srun", "-N3", "-w", "n[1-3]", f"-n{tasks}", *SLURMFLASH, "doctor", "--state=100M", *words]
         done = subprocess.run(command, env=os.environ | cluster.env, cwd=folder, capture_output=True, text=True)
         return done.returncode, done.stdout
 
-    status, output = doctor("rdzv.dead_after=100")
+    status, output = doctor("rdzv.dead_after=100", tasks=4)
     assert status == 0 and output.endswith("0 problems, 0 warnings\n"), output
     assert "all 6 connections among 3 nodes worked" in output and "n[1-3]: another node's record" in output
     assert "Slurm 22.05" in output and "KillWait 20" in output

@@ -12,9 +12,11 @@ from harness.browser import opened
 from harness.synthetic import Synthetic, large_run
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec import to_builtins
 from msgspec.structs import replace
 
 from slurmflash.agent.duties.hook import news
+from slurmflash.check.records import Finding, Verdict
 from slurmflash.cli.main import main
 from slurmflash.rendezvous.records import Cause, Launch, Member, Phase, Policy, State, log_key
 from slurmflash.report import page
@@ -90,6 +92,21 @@ def test_a_job_whose_last_event_is_lost_has_not_died(tmp_path):
     for file in eventful(tmp_path).write().glob("events/n1.*"):
         file.write_text(re.sub(r'.*"phase": "closed".*\n', "", file.read_text()))
     assert [it.kind for it in summarize(open_store(str(tmp_path))).incidents] == ["failure", "lost"]
+
+
+def test_check_results_and_the_node_that_a_check_excludes(tmp_path, capsys):
+    run = Synthetic(tmp_path, nodes=2)
+    run.begin()
+    run.train(10)
+    verdict = Verdict(id="a", nodes={"n1": Finding(verdict="ok"), "n2": Finding(verdict="faulty", reason="<b>ECC")})
+    run.emit("n1", "check", seconds=3, verdict=to_builtins(verdict))
+    run.end(0, {"kind": "resize", "text": "the check found n2 faulty", "nodes": ["n2"]})
+    run.train(10, resume=10)
+    run.close(1)
+    assert main(["report", str(run.write()), "--html", str(tmp_path / "page.html")]) == 0
+    shown = capsys.readouterr().out
+    assert "excluded: the check found n2" in shown and "check failed: 1 ok, 1 faulty\n      n2 is faulty: <b>" in shown
+    assert "n2 is faulty: &lt;b&gt;ECC" in (tmp_path / "page.html").read_text()
 
 
 def test_a_requeued_job_is_waiting(tmp_path):

@@ -8,6 +8,8 @@ from slurmflash.rendezvous.rules import natural
 from slurmflash.report.history import Launch
 from slurmflash.report.incidents import Incident
 
+_LARGE = 8
+
 
 @dataclass
 class Row:
@@ -17,7 +19,7 @@ class Row:
 
 
 def rows(launches: list[Launch], incidents: list[Incident]) -> list[Row]:
-    """The nodes with the most incidents come first."""
+    """Large groups come first, and then the nodes with the most incidents."""
     roles: dict[str, list[tuple[str, float, float]]] = defaultdict(list)
     for launch in launches:
         starts = [launch.began, *(attempt.began for attempt in launch.attempts[1:]), launch.ended]
@@ -36,4 +38,4 @@ def rows(launches: list[Launch], incidents: list[Incident]) -> list[Row]:
     for name in sorted({*roles, *blamed}, key=natural):
         alike[tuple(roles[name]), tuple(blamed[name])].append(name)
     found = [Row(names, [*story], [*places]) for (story, places), names in alike.items()]
-    return sorted(found, key=lambda row: (-len(row.incidents), -len(row.nodes)))
+    return sorted(found, key=lambda row: (len(row.nodes) < _LARGE, -len(row.incidents), -len(row.nodes)))

@@ -69,19 +69,19 @@ class Synthetic:
         rank = self.members.index(node) * self.ranks
         failure = {"generation": 0, "node": node, "rank": rank, "time": self.now + after, "summary": summary}
         text = f"rank {rank} on {node} failed: {summary}"
-        self._end(after, {"kind": "failure", "text": text, "failure": failure | {"details": details}})
+        self.end(after, {"kind": "failure", "text": text, "failure": failure | {"details": details}})
         self._log(rank)
 
     def lose(self, node, after):
         place = self.members.index(node)
         self.members = [*self.members[:place], *self.spares[:1], *self.members[place + 1 :]]
         self.spares = self.spares[1:]
-        self._end(after, {"kind": "lost", "text": f"lost {node}", "nodes": [node]})
+        self.end(after, {"kind": "lost", "text": f"lost {node}", "nodes": [node]})
         self._log(place * self.ranks)
 
     def close(self, after, status=0, text="all workers finished", requeue=False):
         self.outcome = {"status": status, "text": text, "resumable": requeue}
-        self._end(0, {"kind": "stop" if status else "finish", "text": text}, "saving", self.outcome)
+        self.end(0, {"kind": "stop" if status else "finish", "text": text}, "saving", self.outcome)
         self.now += after
         self.state("closed", self.outcome)
         self.emit(self.members[-1], "exit", status=status)
@@ -107,7 +107,7 @@ class Synthetic:
         open_store(str(self.folder)).put(log_key(self.seq), encode(state))
         return self.folder
 
-    def _end(self, after, cause, phase="forming", outcome=None):
+    def end(self, after, cause, phase="forming", outcome=None):
         self.now += after
         self.cause = cause
         self.state(phase, outcome)
