@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-gpu soak lint bench docs
+.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-further test-gpu soak lint bench docs
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
@@ -46,6 +46,10 @@ test-megatron-lm: install .tools/megatron-lm/installed  ## Megatron-LM's pretrai
 	tests/testbed/setup
 	.tools/megatron-lm/bin/python -m pytest --frameworks tests/test_megatron_pretrain.py $(ARGS)
 	.tools/megatron-lm/bin/python -m pytest tests/test_megatron.py $(ARGS)
+
+test-further: install  ## the drill and the quick start on Slurm, and more that takes too long for CI
+	tests/testbed/setup
+	$(BIN)/python -m pytest --further $(ARGS)
 
 test-gpu: install  ## the tests and the benchmark of the CUDA paths; needs one GPU
 	$(BIN)/python -m pytest --gpu $(ARGS)

@@ -34,6 +34,7 @@ os.environ |= {
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests of the CUDA paths, and only those")
     parser.addoption("--frameworks", action="store_true", help="run the frameworks' further cases, and only those")
+    parser.addoption("--further", action="store_true", help="run the other cases that CI has no time for")
 
 
 def pytest_configure(config):
@@ -43,7 +44,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    for name in ("gpu", "frameworks"):
+    for name in ("gpu", "frameworks", "further"):
         wanted = config.getoption(f"--{name}")
         config.hook.pytest_deselected(items=[item for item in items if bool(item.get_closest_marker(name)) != wanted])
         items[:] = [item for item in items if bool(item.get_closest_marker(name)) == wanted]

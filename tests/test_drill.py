@@ -15,6 +15,7 @@ from slurmflash.drill.plan import FEWEST_SAVES, marks
 
 
 @pytest.mark.cluster
+@pytest.mark.further
 def test_the_example_passes_on_real_nodes_and_nothing_is_left(cluster):
     folder = cluster.folder()
     (folder / "drill.sbatch").write_text(f'#!/bin/sh\n{sys.executable} -m slurmflash drill "$@"\n')

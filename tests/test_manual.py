@@ -137,6 +137,7 @@ def test_the_quick_start_and_the_commands_that_follow_it(tmp_path):
 
 
 @pytest.mark.cluster
+@pytest.mark.further
 def test_the_quick_start_on_slurm(cluster):
     output = as_a_user(cluster.folder(), *blocks(DOCS / "quickstart.md", "sh", "On Slurm"), **cluster.env)
     assert "0 problems" in output and "runs/second: finished" in output and re.search(r"committed +step 200", output)

@@ -187,7 +187,7 @@ def test_the_manual_has_every_field_of_the_events_that_were_written(troubled):
         assert all(f"`{name}`" in row for name in event.keys() - {"format", "time", "node", "kind", "text"}), event
 
 
-@pytest.mark.parametrize("store", ["folder", "s3"])
+@pytest.mark.parametrize("store", ["folder", pytest.param("s3", marks=pytest.mark.further)])
 def test_a_job_that_is_killed_shows_as_dead_and_its_next_job_joins_the_report(machine, store, request):
     run_dir = f"s3://{request.getfixturevalue('bucket')}/run" if store == "s3" else machine.run_dir
     settings = ["rdzv.dead_after=2", "worker.warm=false"]
