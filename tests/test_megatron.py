@@ -186,9 +186,9 @@ def deep_pipeline(stage, name, layout, per_node):
     shutil.rmtree(markers()[0].parent)
     lag.unlink()
     job.expect("committed step 2")
-    assert job.events("persist_retry") and not job.events("persist_failed")
+    until(lambda: job.events("persist_retry"), "the event that the persist started over")
     assert (folder / name / TRACKER).read_text() == "2"
-    assert {event["attempt"] for event in job.events("workers")} == {0}
+    assert not job.find("attempt 1")
 
     (folder / gates["4"]).touch()
     job.expect("committed step 4")
@@ -199,13 +199,12 @@ def deep_pipeline(stage, name, layout, per_node):
     os.kill(agent, signal.SIGKILL)
     job.expect("attempt 1")
     (folder / gates["5"]).touch()
-    job.wait(timeout=200)
+    assert not job.wait(timeout=200).events("persist_failed")
     assert [step for step, _ in stage.resumed(name)] == [4] * 4 * per_node
     assert "peer" in {source for _, source in stage.resumed(name)} <= {"peer", "memory"}
     assert_ends_undisturbed(stage, name, layout, after=0)
 
 
-@pytest.mark.frameworks
 def test_a_deep_pipeline_outlives_lagging_storage_deleted_markers_and_a_lost_node(stage):
     deep_pipeline(stage, "deep", "tp2-pp4", per_node=2)
 

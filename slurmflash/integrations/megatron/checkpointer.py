@@ -195,6 +195,10 @@ class MegatronCheckpointer:
         )
         self._core.write(step, wanted, state=state | more, files={**(files or {}), **own_files}, shown=shown)
 
+    def scratch(self) -> tempfile.TemporaryDirectory[str]:
+        """A folder for small files, which a kill does not leave behind."""
+        return self._core.scratch()
+
     def wait(self) -> None:
         """Returns once every persist asked for has ended. Raises if the last one was not committed."""
         self._core.wait()

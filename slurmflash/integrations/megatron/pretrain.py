@@ -6,7 +6,6 @@ Megatron's own `save_checkpoint` and `load_checkpoint` still build and apply the
 import importlib
 import inspect
 import os
-import tempfile
 from collections.abc import Callable
 from functools import partial, wraps
 from pathlib import Path
@@ -152,7 +151,7 @@ class _Loop:
         def take(state: Any, *_: Any, content_metadata: Any = None, **__: Any) -> None:
             handed.extend([state, content_metadata])
 
-        with tempfile.TemporaryDirectory(prefix="slurmflash-") as scratch:
+        with self._ckpt.scratch() as scratch:
             stand_ins = {name: self._diverted(name, scratch) for name in _PATHS} | {"print_rank_0": _nothing}
             again = self._saved is not None
             with (
