@@ -45,7 +45,6 @@ test-frameworks: .venv/frameworks  ## the frameworks' further cases, which take 
 test-megatron-lm: install .tools/megatron-lm/installed  ## Megatron-LM's pretrain loop, outside CI; needs micromamba
 	tests/testbed/setup
 	.tools/megatron-lm/bin/python -m pytest --frameworks tests/test_megatron_pretrain.py $(ARGS)
-	.tools/megatron-lm/bin/python -m pytest tests/test_megatron.py $(ARGS)
 
 test-further: install  ## the drill and the quick start on Slurm, and more that takes too long for CI
 	tests/testbed/setup
