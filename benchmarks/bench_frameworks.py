@@ -15,7 +15,7 @@ from pathlib import Path
 
 from common import HERE, row, timed
 
-WIDTH, LAYERS, SAVES, REST_S = 768, 7, 6, 2
+WIDTH, LAYERS, SAVES, REST_S = 768, 7, 5, 1.5
 STEPS = range(1, 2 * SAVES + 1)
 PEERS = {"deepspeed": ["async"], "transformers": [], "accelerate": [], "lightning": ["async"]}
 FLASH = {"memory_steps": 1000}
