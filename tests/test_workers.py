@@ -95,6 +95,24 @@ def parent(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+def test_a_worker_forked_ahead_is_like_any_other_unless_it_was_signalled_or_killed(parent, tmp_path):
+    warm, script = parent(warm=True), write(tmp_path, "facts.py", FACTS)
+    expected = warm.result(script)
+    warm.spawner.spawn({"kind": "program", "target": "sleep", "args": ["600"], "env": {}, "title": ""})
+
+    def waiting():
+        children = psutil.Process(warm.spawner._process.pid).children()
+        return [child for child in children if not gone(child.pid) and "next start" in " ".join(child.cmdline())]
+
+    for number in (0, signal.SIGUSR1, signal.SIGKILL):
+        (ahead,) = until(waiting, "a worker to be forked ahead")
+        ahead.send_signal(number)
+        child, output = warm.run(script)
+        assert json.loads(output) == expected and (child.pid == ahead.pid) == (not number)
+        until(lambda: gone(ahead.pid), "it to end")  # noqa: B023
+
+
+@pytest.mark.slow
 def test_a_warm_worker_is_like_a_cold_one(parent, tmp_path):
     warm, cold = parent(warm=True), parent(warm=False)
     script = write(tmp_path, "facts.py", FACTS)

@@ -1,17 +1,20 @@
 """The parent of a node's workers. It forks them, warm or cold, and ends them when the agent goes.
 
 It talks to the agent in JSON datagrams. Each child leads a process group, which is killed when it exits.
+Forking a process with torch in it takes up to 25 ms, so a warm parent forks the next children ahead of time.
 """
 
 import contextlib
 import ctypes
 import json
 import os
+import re
 import select
 import signal
 import socket
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -21,6 +24,7 @@ from slurmflash.proc import LONGEST_MESSAGE, runner, warmth
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_QUIET_S = 1  # by then the children have started, and have CPU to spare
 _libc = ctypes.CDLL(None)
 
 
@@ -30,6 +34,7 @@ class Parent:
         self._warm = warm
         self._pid = os.getpid()
         self._children: dict[int, int] = {}  # the job id of each pid
+        self._standbys: dict[int, socket.socket] = {}  # by pid: where each waits for its job
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -37,7 +42,11 @@ class Parent:
     def serve(self) -> dict[str, Any] | None:
         """Returns its job in a warm child, and None in the parent once the agent has gone."""
         while True:
-            ready, _, _ = select.select([self._control.fileno(), self._woken], [], [])
+            short = len(self._children) - len(self._standbys) if self._warm else 0
+            ready, _, _ = select.select([self._control.fileno(), self._woken], [], [], _QUIET_S if short > 0 else None)
+            for _ in range(0 if ready else short):
+                if job := self._stand_by():
+                    return job
             if self._woken in ready:
                 os.read(self._woken, 4096)
                 self._reap()
@@ -51,7 +60,7 @@ class Parent:
                 message = json.loads(data)
                 if "signal" in message:
                     self._signal(message["ids"], message["signal"])
-                elif self._fork(message, descriptors):
+                elif not self._hand_over(message, data, descriptors) and self._fork(message, descriptors):
                     return dict(message)
 
     def tell(self, **message: Any) -> None:
@@ -78,24 +87,77 @@ class Parent:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(ended.si_pid, signal.SIGKILL)
                 status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
+                if line := self._standbys.pop(ended.si_pid, None):
+                    line.close()
                 if ended.si_pid in self._children:
                     self.tell(id=self._children.pop(ended.si_pid), event="exited", status=status, time=time.time())
 
     def _fork(self, job: dict[str, Any], descriptors: list[int]) -> bool:
         """True in a warm child."""
-        # Until the child has its own handlers, a signal for it must wait, not be ignored.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
-        if pid := os.fork():
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            with contextlib.suppress(OSError):
-                os.setpgid(pid, pid)
-            self._children[pid] = job["id"]
-            self.tell(id=job["id"], event="started", pid=pid)
-            for descriptor in descriptors:
-                os.close(descriptor)
+        if pid := self._bear():
+            self._started(pid, job, descriptors)
             return False
+        return self._take_up(job, descriptors)
+
+    def _stand_by(self) -> dict[str, Any] | None:
+        """Returns its job in the child, once that has one."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        try:
+            pid = self._bear()
+        except OSError:  # out of memory or processes; a later try may do
+            return None
+        if pid:
+            self._standbys[pid] = ours
+            theirs.close()
+            return None
+        ours.close()
+        _retitle("slurmflash: a worker for the next start")
+        with theirs:
+            data, descriptors, _, _ = socket.recv_fds(theirs, LONGEST_MESSAGE, 2)
+        if not data:
+            os._exit(0)
+        self._take_up(job := dict(json.loads(data)), descriptors)
+        return job
+
+    def _hand_over(self, job: dict[str, Any], data: bytes, descriptors: list[int]) -> bool:
+        while self._standbys:
+            pid, line = self._standbys.popitem()
+            with line, contextlib.suppress(OSError):  # it has died
+                if _undisturbed(pid):
+                    socket.send_fds(line, [data], descriptors)
+                    self._started(pid, job, descriptors)
+                    return True
+        return False
+
+    def _bear(self) -> int:
+        """Forks. Until the child has its own handlers, a signal for it must wait, not be ignored."""
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
+        pid = -1
+        try:
+            pid = os.fork()
+        finally:
+            if pid:
+                signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        if not pid:
+            os.setpgid(0, 0)
+            _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != self._pid:
+                os._exit(1)
+            for line in self._standbys.values():
+                line.close()
+        return pid
+
+    def _started(self, pid: int, job: dict[str, Any], descriptors: list[int]) -> None:
+        with contextlib.suppress(OSError):
+            os.setpgid(pid, pid)
+        self._children[pid] = job["id"]
+        self.tell(id=job["id"], event="started", pid=pid)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+    def _take_up(self, job: dict[str, Any], descriptors: list[int]) -> bool:
         self._become_child(job, descriptors)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         if self._warm and job["kind"] != "program":
             warmth.reseed()
             _retitle(job["title"])
@@ -113,10 +175,6 @@ class Parent:
             os._exit(127)
 
     def _become_child(self, job: dict[str, Any], descriptors: list[int]) -> None:
-        os.setpgid(0, 0)
-        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != self._pid:
-            os._exit(1)
         signal.set_wakeup_fd(-1)
         for number in (*_IGNORED, signal.SIGCHLD):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
@@ -129,6 +187,12 @@ class Parent:
             os.set_inheritable(listener[0], True)
             job["listener"] = listener[0]
         os.environ.update(job.pop("env"))
+
+
+def _undisturbed(pid: int) -> bool:
+    """Slurm signals all processes of a job. What was meant for the workers before must not end the next one."""
+    status = Path(f"/proc/{pid}/status").read_bytes()
+    return bool(re.search(rb"^State:\s+[RSD].*^ShdPnd:\s+0+$", status, re.MULTILINE | re.DOTALL))
 
 
 def _retitle(title: str) -> None:
