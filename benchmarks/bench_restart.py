@@ -10,7 +10,7 @@ from bench_s3 import minio
 from common import rows
 from launchers import PEERS, flash, training
 
-ROUNDS, KILLS = 3, 2
+ROUNDS, KILLS = 2, 3
 
 
 def measure(folder: Path) -> Iterator[str]:

@@ -5,15 +5,17 @@ import os
 import signal
 import sys
 import textwrap
+from unittest import mock
 
 import psutil
 import pytest
 from harness import until
 
+from slurmflash.agent.crew import Crew
 from slurmflash.errors import UsageError
 from slurmflash.proc.command import Command, parse
 from slurmflash.proc.output import Pump
-from slurmflash.proc.spawner import Spawner
+from slurmflash.proc.spawner import Child, Spawner
 from slurmflash.proc.warmth import set_before_torch
 
 FACTS = """
@@ -92,6 +94,21 @@ def parent(tmp_path, monkeypatch):
     yield lambda **options: started.append(Parent(**options)) or started[-1]
     for one in started:
         one.spawner.close()
+
+
+def test_a_worker_may_tidy_up_after_its_own_error_but_not_after_an_echo(tmp_path):
+    spawner, logs = mock.Mock(), mock.Mock()
+    summaries = ["ValueError: its own", "RuntimeError: Connection reset by peer"]
+    pipes = [os.pipe() for _ in summaries]
+    spawner.spawn.side_effect = children = [Child(number, read) for number, (read, _) in enumerate(pipes)]
+    logs.path.return_value = logs.url.return_value = str(tmp_path / "log")
+    command, environments = Command(kind="script", target="x"), [{"RANK": "0"}, {"RANK": "1"}]
+    crew = Crew(spawner, mock.Mock(), "node", command, environments, None, logs, mock.Mock())
+    for child, summary, (_, write_end) in zip(children, summaries, pipes, strict=True):
+        child.failed_at, child.summary, child.details = 1.0, summary, summary
+        os.close(write_end)
+    assert crew.failure().rank == 0 and not crew.end(0)
+    spawner.signal.assert_called_once_with(children[1:], signal.SIGKILL)
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ _ECHO = re.compile(
     r"Watchdog caught collective|slurmflash\.errors\.(PeerError|Superseded)|killed by SIGTERM"
 )
 _LAST_OUTPUT_S = 0.05
-_CLEAN_UP_S = 1  # for a worker that has raised, to run its exit handlers
+_CLEAN_UP_S = 1  # for a worker that has raised an error of its own, to run its exit handlers
 _UNKILLABLE_S = 20
 
 
@@ -102,7 +102,8 @@ class Crew:
             self._ending, self._kill_at = time.time(), now + grace
             if grace:
                 self._spawner.signal([child for child in running if not child.failed_at], signal.SIGTERM)
-        due = [c for c in running if now >= self._kill_at + (_CLEAN_UP_S if c.failed_at and not grace else 0)]
+        tidying = [w.child for w in self.workers if w.child.failed_at and not (w.failure and w.failure.secondary)]
+        due = [c for c in running if now >= self._kill_at + (_CLEAN_UP_S if c in tidying and not grace else 0)]
         due += self._helpers if due or not running else []
         if due := [child for child in due if child.id not in self._killed]:
             self._killed.update(child.id for child in due)
