@@ -70,5 +70,6 @@ bench: .venv/frameworks  ## the figures of docs/performance.md
 	benchmarks/setup
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
-docs: install  ## write docs/configuration.md's table from the schema
+docs: install  ## write docs/configuration.md's table from the schema, and the chart of the figures
 	$(BIN)/python docs/generate.py
+	$(BIN)/python docs/chart.py

@@ -34,6 +34,12 @@ class Resumed:
     abandoned: int | None = None  # then, the step that training had reached
     rollbacks: int = 0  # calls of `rollback` in this folder so far
 
+    @classmethod
+    def by(cls, reader: Reader) -> Self:
+        source = reader.source
+        back = (source.abandoned is not None, source.abandoned, source.rollbacks)
+        return cls(source.id.step, "peer" if reader.from_peer else source.origin, *back)
+
 
 class Checkpointer:
     """Saves to shared memory in the time of one copy, and from there to a folder or S3 in the background.
@@ -239,11 +245,9 @@ class Checkpointer:
             Restore(reader, skip, self._allow_pickle, strict=strict).into(state, Saved.root(reader))
             if self._rng:
                 self._restore_generators(reader)
-            source = reader.source
-            back = (source.abandoned is not None, source.abandoned, source.rollbacks)
-            self.resumed = Resumed(source.id.step, "peer" if reader.from_peer else source.origin, *back)
+            self.resumed = Resumed.by(reader)
             origin = self.resumed.source
-            return source.id.step
+            return self.resumed.step
         finally:
             self._session.done_reading(origin, time.monotonic() - began)
 

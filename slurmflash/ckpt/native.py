@@ -141,9 +141,7 @@ class NativeCheckpointer(Checkpointer):
                 if reader:
                     if self._rng:
                         self._restore_generators(reader)
-                    source = reader.source
-                    back = (source.abandoned is not None, source.abandoned, source.rollbacks)
-                    self.resumed = Resumed(source.id.step, "peer" if reader.from_peer else source.origin, *back)
+                    self.resumed = Resumed.by(reader)
                     origin = self.resumed.source
             finally:
                 self._session.done_reading(origin, time.monotonic() - began)
