@@ -8,6 +8,8 @@ import pytest
 from harness import ROOT, SCRIPTS, until
 from harness.checks import CHECK, BadHardware, srun_check
 
+from slurmflash.rendezvous.driver import newest_state
+
 PLUGINS = ROOT / "examples/plugins"
 TIMEOUT = "check.timeout=4"
 
@@ -172,12 +174,14 @@ def test_late_spares_check_themselves_while_they_stand_by_and_a_bad_one_refuses_
 
     first = host("a")
     first.expect(r"\] training")
-    bad, good = host("b"), host("c")
+    bad = host("b")
     bad.expect("b will not train, as it is faulty: device 0: wrong arithmetic")
-    until(lambda: len(first.events("check")) == 3, "each node's check")
+    until(lambda: len(first.events("check")) == 2, "each node's check")
     assert [event["phase"] for event in first.events("state")] == ["forming", "running"], "training was not disturbed"
     first.kill()
-    good.expect(r"(?s)the check found b faulty.*\] training")
+    until(lambda: "b" in newest_state(first.store).barred, "b to refuse its seat")
+    good = host("c")  # only now, as a seat goes to whichever spare notices it first
+    good.expect(r"\] training")
     (machine.folder / "end").touch()
     good.wait(), bad.wait()
     assert len(first.events("check")) == 3 and hardware.fired("b")
