@@ -11,7 +11,7 @@ import pytest
 import torch
 import yaml
 from harness import SCRIPTS, until
-from harness.jobs import commits
+from harness.jobs import cli, commits
 from harness.tours import example, live, travel
 
 pytestmark = pytest.mark.slow
@@ -81,6 +81,17 @@ def test_trainer_with_sharded_fsdp_and_with_deepspeed(machine):
 
 
 @pytest.mark.frameworks
+def test_trainer_with_full_fsdp_zero_3_and_accumulation(machine):
+    variants = {
+        "fsdp": with_fsdp(machine.folder, "FULL"),
+        "zero3": with_zero(machine.folder, 3),
+        "accumulating": ([*WARMUP, "--samples=72", "--gradient_accumulation_steps=2"], {}),
+    }
+    stops = live(machine, "transformers", variants, preload=[*TRAINER, "deepspeed"], env=CPU)
+    assert opens_with_from_pretrained(machine.folder / "zero3/checkpoint-12", stops["zero3"])
+
+
+@pytest.mark.frameworks
 def test_accelerate_with_the_fsdp_of_its_config_file(machine):
     config = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "FSDP", "num_processes": 64}
     config["fsdp_config"] = FSDP | {"fsdp_state_dict_type": "SHARDED_STATE_DICT"}
@@ -135,7 +146,7 @@ def test_distilgpt2_through_the_loss_of_a_node(machine, monkeypatch):
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("name", ["transformers"])
+@pytest.mark.parametrize("name", ["deepspeed", "transformers", "accelerate", "lightning"])
 def test_under_torchrun(machine, name):
     def stop(out, *words, **more):
         return {"argv": [example(name), f"--out={machine.folder / out}", "--steps=8", "--save-steps=4", *words], **more}
@@ -146,7 +157,7 @@ def test_under_torchrun(machine, name):
 
 
 @pytest.mark.frameworks
-@pytest.mark.parametrize("name", ["lightning"])
+@pytest.mark.parametrize("name", ["deepspeed", "transformers", "accelerate", "lightning"])
 def test_a_stop_saves_to_s3_and_the_next_job_goes_on(machine, name, bucket, s3_server):
     url = f"s3://{bucket}/run"
     words = ["nodes.local=2", f"ckpt.dir={url}", "--", example(name), "--save-steps=1000", "--memory-steps=5"]
@@ -164,3 +175,18 @@ def test_a_stop_saves_to_s3_and_the_next_job_goes_on(machine, name, bucket, s3_s
     assert {(e["step"], e["source"]) for e in resumed.events("restore")} == {(step, "storage")}
     reference = machine.run(*words, "--out=reference", "--stock", *more, run_dir=machine.folder / "other", env=CPU)
     assert resumed.weights == reference.wait().weights
+
+
+@pytest.mark.frameworks
+def test_accelerate_config_for_deepspeed_and_bad_files(machine):
+    from slurmflash.integrations.accelerate_launch import variables
+
+    config = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "DEEPSPEED", "mixed_precision": "bf16"}
+    (file := machine.folder / "ds.yaml").write_text(yaml.safe_dump(config | {"deepspeed_config": {"zero_stage": 3}}))
+    found = variables(str(file))
+    assert (found["ACCELERATE_DEEPSPEED_ZERO_STAGE"], found["ACCELERATE_MIXED_PRECISION"]) == ("3", "bf16")
+    assert found["ACCELERATE_USE_DEEPSPEED"] == "true" and "MASTER_PORT" not in found
+    file.write_text(yaml.safe_dump(config | {"zero": 3}))
+    for path, why in [(file, "unknown keys"), ("absent.yaml", "is not a file")]:
+        done = cli("run", f"worker.accelerate_config={path}", "--", example("accelerate"), cwd=machine.folder)
+        assert done.returncode == 2 and why in done.stderr and "Traceback" not in done.stderr
