@@ -6,24 +6,29 @@ passes through them. The retries of s3fs and botocore are off, because the layer
 
 import contextlib
 import errno
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import aiohttp
+import fsspec.config
 import s3fs
+import urllib3
 from botocore import exceptions
 from fsspec.asyn import sync
 
 from slurmflash.errors import SlurmflashError, StoreDenied
 from slurmflash.store.base import FOLDER, Store
 from slurmflash.store.pipeline import pipelined
+from slurmflash.store.s3_bulk import BulkClient
 
 T = TypeVar("T")
 U = TypeVar("U")
 _PART = 16 << 20
 _COPIED_PART = 256 << 20
 _SCANNED = 8 << 20
+_BULK_FROM = 1 << 20
 _MOST_PARTS = 10_000
 _PARALLEL = 4
 # Stands beside an object during its upload. Else a dead writer's upload could not be found: its folder might
@@ -33,27 +38,32 @@ _FINAL = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exc
 
 
 class S3Store(Store):
-    faults = (OSError, exceptions.BotoCoreError, exceptions.ClientError, aiohttp.ClientError)
+    faults = (
+        OSError,
+        exceptions.BotoCoreError,
+        exceptions.ClientError,
+        aiohttp.ClientError,
+        urllib3.exceptions.HTTPError,
+    )
 
     def __init__(self, root: str, retry_for: float, request_timeout: float) -> None:
         super().__init__(root, retry_for)
         self._bucket, _, prefix = root.removeprefix("s3://").partition("/")
         self._prefix = prefix + "/" if prefix else ""
         self._timeout = request_timeout
-        self._fs = s3fs.S3FileSystem(
-            use_listings_cache=False,
-            skip_instance_cache=True,
-            config_kwargs={
-                "retries": {"total_max_attempts": 1},
-                "connect_timeout": min(request_timeout, 10),
-                "read_timeout": request_timeout,
-                "max_pool_connections": 32,
-                # Checkpoint files carry their own checksums; hashing them twice more halves the rate.
-                "request_checksum_calculation": "when_required",
-                "response_checksum_validation": "when_required",
-                "s3": {"payload_signing_enabled": False},
-            },
-        )
+        self._options = {
+            "retries": {"total_max_attempts": 1},
+            "connect_timeout": min(request_timeout, 10),
+            "read_timeout": request_timeout,
+            "max_pool_connections": 32,
+            # Checkpoint files carry their own checksums; hashing them twice more halves the rate.
+            "request_checksum_calculation": "when_required",
+            "response_checksum_validation": "when_required",
+            "s3": {"payload_signing_enabled": False},
+        }
+        self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=self._options)
+        self._bulk: BulkClient | None = None
+        self._making = threading.Lock()
         self._fs.retries = 1
         self._parts = ThreadPoolExecutor(_PARALLEL, "s3")  # shared by all files, which bounds the memory
 
@@ -71,12 +81,12 @@ class S3Store(Store):
             return
 
         def send(part: dict[str, Any], chunk: bytes | memoryview) -> Any:
-            return self._call("upload_part", key, Body=bytes(chunk), **part)
+            return self._call("upload_part", key, bulk=True, Body=chunk, **part)
 
         self._in_parts(key, size, chunks(max(_PART, -(-size // _MOST_PARTS))), send)
 
     def copy(self, source: str, key: str, size: int) -> None:
-        origin = {"CopySource": {"Bucket": self._bucket, "Key": self._prefix + source}}
+        origin: dict[str, Any] = {"CopySource": {"Bucket": self._bucket, "Key": self._prefix + source}}
         length = max(_COPIED_PART, -(-size // _MOST_PARTS))
 
         def send(part: dict[str, Any], start: int) -> Any:
@@ -164,7 +174,7 @@ class S3Store(Store):
     def _list(self, folder: str) -> dict[str, int]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         found: dict[str, int] = {}
-        query = {"Prefix": prefix, "Delimiter": "/"}
+        query: dict[str, Any] = {"Prefix": prefix, "Delimiter": "/"}
         while True:
             page = self._retried("list", folder, lambda: self._call("list_objects_v2", None, **query))
             found |= {item["Prefix"][len(prefix) : -1]: FOLDER for item in page.get("CommonPrefixes", [])}
@@ -196,11 +206,13 @@ class S3Store(Store):
     def _each(self, work: Callable[[U], T], tasks: Iterable[U]) -> tuple[T, ...]:
         return tuple(pipelined(self._parts, work, tasks, _PARALLEL))
 
-    def _call(self, method: str, key: str | None, **arguments: Any) -> Any:
+    def _call(self, method: str, key: str | None, *, bulk: bool = False, **arguments: Any) -> Any:
         if key is not None:
             arguments["Key"] = self._prefix + key
 
         async def request() -> Any:
+            if "Body" in arguments:
+                arguments["Body"] = bytes(arguments["Body"])
             reply = await self._fs._call_s3(method, Bucket=self._bucket, **arguments)
             if method != "get_object":
                 return reply
@@ -210,18 +222,26 @@ class S3Store(Store):
                 reply["Body"].close()
 
         try:
+            if bulk and not fsspec.config.conf.get("s3"):  # an endpoint or keys from there are known only to s3fs
+                with self._making:
+                    self._bulk = self._bulk or BulkClient(self._options)
+                return self._bulk.call(method, Bucket=self._bucket, **arguments)
             # botocore's timeouts do not cover a server that stops reading what we send.
             return sync(self._fs.loop, request, timeout=2 * self._timeout)
         except FileNotFoundError as error:
             if _code(error) == "NoSuchBucket":
                 raise OSError(errno.ENOTDIR, f"there is no bucket {self._bucket!r}") from error
             raise
+        except ValueError as error:
+            if str(error).startswith("Invalid endpoint"):
+                raise PermissionError(errno.EACCES, f"{error}; it must begin with http:// or https://") from error
+            raise
 
     def _get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         end = "" if length is None else start + length - 1
         try:
             span = {"Range": f"bytes={start}-{end}"} if start or length else {}
-            return bytes(self._call("get_object", key, **span))[:length]
+            return bytes(self._call("get_object", key, bulk=(length or 0) >= _BULK_FROM, **span))[:length]
         except FileNotFoundError:
             return None
         except OSError as error:

@@ -1,0 +1,50 @@
+"""The requests to S3 that carry large parts, on the calling thread.
+
+s3fs moves all bytes through one event loop, in small pieces that it copies several times. Blocking sockets take half
+the CPU, and send a part straight from its slot.
+"""
+
+import io
+from typing import Any
+
+import botocore.session
+from botocore.config import Config
+from botocore.exceptions import ClientError
+from s3fs.errors import translate_boto_error
+
+
+class BulkClient:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._client = botocore.session.Session().create_client("s3", config=Config(**options))
+
+    def call(self, method: str, **arguments: Any) -> Any:
+        """Raises what s3fs would. `get_object` returns the bytes."""
+        if "Body" in arguments:
+            arguments["Body"] = _Part(memoryview(arguments["Body"]))
+        try:
+            reply = getattr(self._client, method)(**arguments)
+        except ClientError as error:
+            raise translate_boto_error(error) from error
+        if method != "get_object":
+            return reply
+        try:
+            return reply["Body"].read()
+        finally:
+            reply["Body"].close()
+
+
+class _Part(io.IOBase):
+    """A file whose reads are views, not copies."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view = view
+        self._at = 0
+
+    def read(self, size: int = -1) -> memoryview:
+        block = self._view[self._at :][: None if size < 0 else size]
+        self._at += len(block)
+        return block
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, len(self._view))[whence]
+        return self._at
