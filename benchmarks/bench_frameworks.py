@@ -46,7 +46,7 @@ def deepspeed(mode: str, out: str) -> Iterator[float]:
     from slurmflash.integrations.deepspeed import enable
 
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    os.environ["LOCAL_RANK"] = "0"
+    os.environ |= {"LOCAL_RANK": "0", "CROSS_RANK": "0", "CROSS_SIZE": "1"}  # as DeepSpeed's launcher sets them
     model, data = toy.Model(WIDTH, LAYERS), toy.rows()
     config = {"train_batch_size": toy.BATCH, "optimizer": {"type": "AdamW", "params": {"torch_adam": True}}}
     config["zero_optimization"] = {"stage": 3, "reduce_bucket_size": 1e7}

@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from slurmflash import Checkpointer, CheckpointError, StateError
+from slurmflash.errors import UsageError
 
 
 @pytest.fixture
@@ -198,3 +199,40 @@ def test_a_load_fills_the_optimizers_own_tensors_but_not_through_an_alias(fresh)
     assert_same(other, state)
     torch.testing.assert_close(other["best"], best, rtol=0, atol=0)
     assert next(iter(other["optim"].state.values()))["exp_avg"].data_ptr() == moment.data_ptr()
+
+
+def test_leaving_the_block_commits_also_after_a_load_and_on_a_clean_exit(fresh, tmp_path):
+    state = {"weight": torch.ones(3)}
+    with pytest.raises(SystemExit), fresh() as ckpt:
+        ckpt.save(4, state)
+        assert ckpt.load(state) == 4
+        sys.exit(0)
+    assert [*(tmp_path / "ckpt/step-4").glob("*commit*")]
+
+
+@pytest.mark.slow
+def test_one_that_only_loads_gives_its_slots_back(machine):
+    (script := machine.folder / "loads.py").write_text(
+        "import pathlib, sys, time, torch, slurmflash\n"
+        "slots = lambda: len([*pathlib.Path(sys.argv[1]).glob('*/*/*.slot')])\n"
+        "with slurmflash.Checkpointer() as ckpt:\n"
+        "    ckpt.load({'weight': torch.ones(1000)})\n"
+        "    while slots() < 3:\n"
+        "        time.sleep(0.01)\n"
+        "print('slots left:', slots())\n"
+    )
+    assert machine.run("nodes.local=1", "--", script, machine.shm).wait().find(r"slots left: (\d)") == ["0"]
+
+
+def test_a_state_without_its_optimizer_is_not_saved_under_an_earlier_step(fresh, tmp_path):
+    state = trained(1)
+    with fresh(every=3600) as ckpt:
+        assert ckpt.save(1, {"model": state["model"]}, persist=True)
+        passed = next(step for step in range(2, 99) if not ckpt.save(step, {"model": state["model"]}))
+        state["optim"].step()
+    assert committed_steps(tmp_path / "ckpt")[-1] == passed - 1
+
+
+def test_the_folder_says_which_storage_it_is(tmp_path):
+    with pytest.raises(UsageError, match="takes no storage"):
+        Checkpointer(tmp_path, storage="s3")

@@ -80,6 +80,18 @@ def test_a_persist_that_cannot_wait_is_given_up_loudly(machine):
     assert committed_steps(machine.ckpt_dir) == [1, 3]
 
 
+def test_wait_makes_up_for_a_persist_that_was_given_up(machine):
+    (script := machine.folder / "waits.py").write_text(
+        "import os, slurmflash\n"
+        "ckpt = slurmflash.Checkpointer()\n"
+        "ckpt.save(1, {'a': 1}, persist=True), ckpt.save(2, {'a': 2}, persist=True)\n"
+        "ckpt.wait()\n"
+        "print('readable:', os.path.exists(f'{ckpt.dir}/step-2/.metadata'))\n"
+    )
+    job = machine.run("ckpt.max_wait=0", "--", script, env=slow_storage(0.5)).wait()
+    assert job.find("gave up persisting step 2") and job.find("readable: True")
+
+
 def test_local_ranks_each_copy_a_share_of_replicated_state(machine):
     job = machine.run("worker.per_node=4", "--", SCRIPTS / "counter.py", "9999", "0.05", "9999")
     job.expect("step 20 loss")

@@ -49,9 +49,12 @@ def test_accumulated_gradients_are_those_of_the_global_batch(size, batch, micro_
         torch.arange(batch, dtype=torch.float64) ** 2,
         torch.ones((), dtype=torch.float64, requires_grad=True),
     )
+    passes = Counter()
     for rank in range(size):
         sampler = ElasticSampler(batch, batch, rank=rank, world_size=size)
         for piece, share in accumulate(None, {"x": data[next(iter(sampler))]}, sampler, micro_batch):
             assert 0 < len(piece["x"]) <= micro_batch
             ((piece["x"] * weight).mean() * share / size).backward()  # DDP divides by the size
+            passes[rank] += 1
+    assert len(set(passes.values())) == 1, "FSDP has collectives in every pass"
     torch.testing.assert_close(weight.grad, data.mean())

@@ -41,6 +41,15 @@ def test_a_copy_that_forgets_its_scheduler_fails_and_its_own_folder_is_left_alon
     assert not (machine.folder / "precious").exists() and not [*machine.shm.iterdir()]
 
 
+@pytest.mark.slow
+@pytest.mark.frameworks
+@pytest.mark.parametrize("name", ["lightning", "transformers", "accelerate"])
+def test_a_frameworks_example_passes(machine, name):
+    script = [EXAMPLE.with_name(f"train_{name}.py"), "--steps=50", "--memory-steps=1"]
+    words = [f"ckpt.shm_dir={machine.shm}", "nodes.local=1", "hang.look_after=5", "--saves=5"]
+    assert machine.start(*SLURMFLASH, "drill", *words, "--", *script).wait(timeout=400).find("drill passed")
+
+
 def test_what_undisturbed_runs_disagree_on_is_unclear_and_values_come_before_tensors():
     found = differences({"w": {0: "#1"}, "lr": {0: "1", 1: "2"}}, {"w": {0: "#2"}, "lr": {0: "1", 1: "3"}, "x": {}})
     assert [(it.key, it.values) for it in found] == [("lr", ("2", "3")), ("w", None)]

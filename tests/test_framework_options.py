@@ -131,6 +131,9 @@ def test_accelerates_automatic_names_and_limit(tmp_path):
         assert accelerator.load_state() == str(tmp_path / "checkpoints/checkpoint_3") and model.weight.eq(7).all()
         assert accelerator.save_state() == str(tmp_path / "checkpoints/checkpoint_4")
         accelerator.load_state(tmp_path / "checkpoints/checkpoint_3")
+        accelerator.project_configuration.automatic_checkpoint_naming = False
+        with pytest.raises(UsageError, match="each checkpoint needs a folder of its own"):
+            accelerator.save_state(tmp_path)
 
 
 def fit(out, flash, crash_at=None, steps=12, checkpoint=None, **options):

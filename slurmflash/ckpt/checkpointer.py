@@ -107,9 +107,10 @@ class Checkpointer:
             from slurmflash.ckpt import initial  # most starts do without it
 
             path, retry_for = os.fspath(init_from), self._settings.retry_for
-            filled = initial.init_from(
-                state, path, skip | init_skip, strict=strict, retry_for=retry_for, pickled=self._allow_pickle
-            )
+            with progress.phase("checkpoint", self._settings.timeout):
+                filled = initial.init_from(
+                    state, path, skip | init_skip, strict=strict, retry_for=retry_for, pickled=self._allow_pickle
+                )
             self._tell("init", f"there is no checkpoint yet; took {', '.join(filled) or 'nothing'} from {path}")
         self._loaded = (state, skip, strict)
         self._expect(state)
@@ -134,7 +135,10 @@ class Checkpointer:
 
     @progress.phase("checkpoint")
     def peek(self, key: str, default: Any = None) -> Any:
-        """One value of the snapshot that `load` would use, by its dotted key, or else `default`."""
+        """One value of the snapshot that `load` would use, by its dotted key, or else `default`.
+
+        After a save, it is like `load` in that every saver must call it.
+        """
         self.wait_for_copy()
         try:
             if not (reader := self._session.reader(None)) or not (saved := Saved.root(reader).find(key)):
@@ -177,9 +181,13 @@ class Checkpointer:
             self._writer.overlap.finish()
 
     def wait(self) -> None:
-        """Returns once every persist asked for has ended. Raises if the last one was not committed."""
+        """Returns once every persist asked for has ended. Raises if the last one was not committed.
+
+        If that one was given up after `ckpt.max_wait`, the newest save is committed in its place.
+        """
         self.wait_for_copy()
-        if failure := self._session.settle(flush=False):
+        gave_up, self._writer.gave_up = self._writer.gave_up, False
+        if failure := self._session.settle(flush=gave_up):
             raise CheckpointError(failure)
 
     def close(self) -> None:
@@ -196,6 +204,8 @@ class Checkpointer:
                 self._save(session.step, state, Wanted())
             if failure := session.settle(flush=True):
                 raise CheckpointError(failure)
+            if not session.has_saved:
+                self._writer.give_back_slots()
             if not session.link.managed:
                 session.link.anchor.call("close", None, QUICK_S)
         finally:
@@ -204,8 +214,8 @@ class Checkpointer:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, *_: object) -> None:
+        if kind is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
             self._abandon()  # waiting would hold up the restart; the keeper persists what is whole

@@ -7,7 +7,7 @@ import io
 import json
 import pickle
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,8 @@ _SAFETENSORS = {
     "bfloat16": "BF16",
     "complex64": "C64",
     "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
+    "float8_e8m0fnu": "F8_E8M0",
+    **{f"float8_{kind}": f"F8_{kind.upper()}" for kind in ("e5m2", "e4m3fnuz", "e5m2fnuz")},
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
 }
 
@@ -68,20 +69,28 @@ def torch_file(value: Any, protocol: int = 2) -> Document:
     return Document(ends[-1] + len(between[-1]), framing, tensors, TORCH)
 
 
-def safetensors_file(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> Document:
+def safetensors_head(
+    tensors: Sequence[tuple[str, Any]], metadata: Mapping[str, str] | None, remedy: str = ""
+) -> tuple[bytes, list[tuple[int, Any]]]:
+    """Also gives each tensor with its offset in the file, in that order. They need only dtype, shape and nbytes."""
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     placed, at = [], 0
     # The format has no padding, so the widest types go first.
-    for key, tensor in sorted(tensors.items(), key=lambda entry: (-entry[1].element_size(), entry[0])):
+    for key, tensor in sorted(tensors, key=lambda entry: (-entry[1].dtype.itemsize, entry[0])):
         if (dtype := _SAFETENSORS.get(dtype_name(tensor.dtype))) is None:
-            raise StateError(f"{key} is {tensor.dtype}, which slurmflash cannot write as safetensors")
+            raise StateError(f"{key} is {dtype_name(tensor.dtype)}, which safetensors lacks{remedy}")
         header[key] = {"dtype": dtype, "shape": list(tensor.shape), "data_offsets": [at, at + tensor.nbytes]}
-        placed.append((at, tensor.detach()))
+        placed.append((at, tensor))
         at += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text = text.ljust(aligned(8 + len(text), 64) - 8)
     head = struct.pack("<Q", len(text)) + text
-    return Document(len(head) + at, [(0, head)], [(len(head) + start, tensor) for start, tensor in placed])
+    return head, [(len(head) + start, tensor) for start, tensor in placed]
+
+
+def safetensors_file(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> Document:
+    head, placed = safetensors_head([(key, tensor.detach()) for key, tensor in tensors.items()], metadata)
+    return Document(len(head) + sum(tensor.nbytes for _, tensor in placed), [(0, head)], placed)
 
 
 class Placed:

@@ -1,26 +1,20 @@
 """Writes a commit as one file of `torch.save`, or of safetensors."""
 
 import itertools
-import json
 import math
-import struct
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 import torch
 
+from slurmflash.ckpt.documents import safetensors_head
 from slurmflash.ckpt.outside import Lazy, map_leaves
 from slurmflash.ckpt.shards import Box
-from slurmflash.ckpt.values import dtype_name
-from slurmflash.errors import StateError, UsageError
+from slurmflash.errors import UsageError
 
 Advance = Callable[[int], object]
 _BLOCK = 16 << 20
-_CODES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64", "float8_e8m0fnu": "F8_E8M0"}
-_CODES |= {f"float8_{kind}": f"F8_{kind.upper()}" for kind in ("e5m2", "e4m3fnuz", "e5m2fnuz")}
-_CODES |= {"float8_e4m3fn": "F8_E4M3", "float16": "F16", "float32": "F32", "float64": "F64"}
-_CODES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 
 
 def select(state: Any, key: str) -> Any:
@@ -59,17 +53,9 @@ def to_torch(state: Any, file: BinaryIO, advance: Advance) -> None:
 
 def to_safetensors(state: Any, file: BinaryIO, advance: Advance) -> None:
     """Holds one block at a time. The format has no place for values that are not tensors."""
-    named = sorted(tensors(state), key=lambda pair: -pair[1].dtype.itemsize)  # so that each is aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    at = 0
-    for name, lazy in named:
-        if not (code := _CODES.get(dtype_name(lazy.dtype))):
-            raise StateError(f"{lazy.key} is {dtype_name(lazy.dtype)}, which safetensors lacks; export to a .pt file")
-        header[name] = {"dtype": code, "shape": lazy.shape, "data_offsets": [at, at := at + lazy.nbytes]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    file.write(struct.pack("<Q", len(text)) + text)
-    for _, lazy in named:
+    head, placed = safetensors_head([*tensors(state)], {"format": "pt"}, "; export to a .pt file")
+    file.write(head)
+    for _, lazy in placed:
         for box in blocks(lazy.shape, _BLOCK // lazy.dtype.itemsize):
             block = lazy.read(box)
             file.write(block.view(-1).view(torch.uint8).numpy().data)

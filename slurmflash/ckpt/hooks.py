@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from slurmflash.ckpt.objects import find, local_optimizer
 
@@ -27,7 +28,10 @@ class StepHooks:
             action()
 
     def at_each_step(self, state: Mapping[Any, Any], action: Callable[[], None]) -> None:
-        self._hook(_optimizers(state), lambda *_: action())
+        """Of the state's optimizers. Without one, of any: a rank that saves `{}` must see what the others see."""
+        self._hook(optimizers := _optimizers(state), lambda *_: action())
+        if not optimizers:
+            self._handles = [register_optimizer_step_post_hook(torch.compiler.disable(lambda *_: action()))]
 
     def remove(self) -> None:
         while self._handles:

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from functools import cached_property
 from typing import Any
 
-from msgspec.structs import replace
-
 from slurmflash import progress
 from slurmflash.ckpt.checkpointer import Checkpointer, Resumed
 from slurmflash.ckpt.documents import TORCH, Document
@@ -57,7 +55,6 @@ class NativeCheckpointer(Checkpointer):
 
     Args:
         memory_steps: Saves to memory at the multiples of this step. Default: by `ckpt.every`, or else every 30 s.
-        layout: Which of `commits.PUBLISHERS` describes the state to other loaders.
     """
 
     def __init__(
@@ -65,7 +62,6 @@ class NativeCheckpointer(Checkpointer):
         dir: str | os.PathLike[str],
         *,
         memory_steps: int | None = None,
-        layout: str = "dcp",
         ranks: Iterable[int] | None = None,
         rng: bool = False,
         allow_pickle: bool = False,
@@ -78,7 +74,6 @@ class NativeCheckpointer(Checkpointer):
         settings["overlap"] = False  # the optimizers, which would have to wait for the copy, are not in the state
         super().__init__(dir, ranks=ranks, rng=rng, allow_pickle=allow_pickle, **settings)
         self._memory_steps = memory_steps or 1
-        self._writer._about = replace(self._about, layout=layout)
 
     def due(self, step: int, *, persist: bool = False) -> Wanted | None:
         """What to pass to `write`, if this step is to be saved. Every saver asks alike, and gets the same answer."""
@@ -137,7 +132,8 @@ class NativeCheckpointer(Checkpointer):
         with progress.phase("checkpoint"):
             try:
                 reader = self._session.reader(None)
-                yield Found(reader, self._allow_pickle) if reader else None
+                with progress.phase("checkpoint", self._settings.timeout):  # the framework's loader may hang
+                    yield Found(reader, self._allow_pickle) if reader else None
                 if reader:
                     if self._rng:
                         self._restore_generators(reader)

@@ -38,7 +38,6 @@ class ModuleView:
         if (facts := _facts.get(module)) is None or facts.keys != keys:
             traced = [_trace(module, key) for key in keys]
             facts = _facts[module] = _Facts(keys, [name for name, _ in traced], [ranks for _, ranks in traced])
-        self.module = module
         self.names = facts.names
         self.replicas = facts.replicas
 

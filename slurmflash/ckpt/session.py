@@ -45,6 +45,7 @@ class Session:
         self._rank = rank
         self._about = about
         self._serial: int | None = 0  # None after a save that was interrupted
+        self.has_saved = False  # in this opening or an earlier one
         self._saving = False
         self._chosen = False  # it began at another snapshot than the newest
 
@@ -72,13 +73,14 @@ class Session:
         try:
             self._saving, self._serial = True, None
             yield serial
-            self._serial, self.step = serial, step
+            self._serial, self.step, self.has_saved = serial, step, True
         finally:
             self._saving = False
 
     def settle(self, *, flush: bool, resumed: bool = False) -> str:
         """Waits for the persists; the failure of the last. With `resumed`, even if it has only loaded."""
-        if self.closed or not (self.serial or (resumed and self.opened)):
+        owes = resumed or (flush and self.has_saved)  # a load since the last save has opened the folder anew
+        if self.closed or not (self.serial or (owes and self.opened)):
             return ""
         limit = self._settings.saver_timeout + 6 * self._settings.timeout
         with progress.phase("checkpoint"):

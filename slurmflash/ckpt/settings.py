@@ -22,6 +22,10 @@ def inherited() -> Ckpt:
 
 
 def settings_for(folder: str | os.PathLike[str] | None, given: dict[str, Any]) -> Ckpt:
+    if given.get("storage") is not None:
+        raise UsageError(
+            'a Checkpointer takes no storage; its folder says which, as in Checkpointer("s3://BUCKET/...")'
+        )
     settings = inherited()
     own = location("the checkpoint folder", settings.dir if folder is None else os.fspath(folder))
     for name in _OF_ONE_FOLDER:
@@ -30,8 +34,6 @@ def settings_for(folder: str | os.PathLike[str] | None, given: dict[str, Any]) -
             setattr(settings, name, "")
     changes = {name: parse(f"ckpt.{name}", str(value))[1] for name, value in given.items() if value is not None}
     settings = dataclasses.replace(settings, dir=own, **changes)
-    settings.shm_dir = os.path.abspath(settings.shm_dir)
-    settings.spill_dir = settings.spill_dir and os.path.abspath(settings.spill_dir)
     settings.archive = settings.archive and location("ckpt.archive", settings.archive)
     if settings.archive == own:
         raise UsageError(f"ckpt.archive must be another place than the checkpoint folder {own}")

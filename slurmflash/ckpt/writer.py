@@ -24,10 +24,10 @@ from slurmflash.errors import PeerError, SlurmflashError
 from slurmflash.snapshot import index
 from slurmflash.snapshot.model import About, File, Seal, Shown, SnapshotId
 from slurmflash.snapshot.peers import QUICK_S
+from slurmflash.snapshot.pool import PREPARED
 from slurmflash.snapshot.worker_service import Lease, Opened
 
 _PARK_S = 3600
-_SLOTS = 3
 _INDEX_BYTES = 16 << 10  # the generators, and plain values
 _INDEX_BYTES_PER_TENSOR = 100
 _SLOW_COPY = 0.5e9  # bytes per second
@@ -53,6 +53,9 @@ class Writer:
         self._mappings = mappings
         self._layout: Layout | None = None
         self._prepared = 0  # the slot size that the background has been asked for
+        self._preparing: threading.Thread | None = None
+        self._unwanted = False
+        self.gave_up = False  # the last persist that the script asked for
         self._first_slot = threading.Event()
         self._first_slot.set()
         self.overlap = Overlap(settings.timeout, park) if settings.overlap else None
@@ -79,6 +82,7 @@ class Writer:
         with progress.phase("checkpoint"):
             self._first_slot.wait(self._settings.timeout)
             lease: Lease = call("lease", Lease, limit, serial=serial, step=step, size=size, persist=wanted.persist)
+        self.gave_up = not lease.persist if wanted.persist else self.gave_up
         self._mappings.keep(lease.owned)
         slot = self._mappings[lease.path]
         sources = [walk.tensors[leaf] for leaf in arranged.leaves]
@@ -130,6 +134,14 @@ class Writer:
         size = arranged.size + more + _INDEX_BYTES + _INDEX_BYTES_PER_TENSOR * len(walk.keys)
         self._prepare(size, memory.accelerators(walk.tensors), first=True)
 
+    def give_back_slots(self) -> None:
+        """Those that `expect` has readied for a save that never came."""
+        if self._preparing:
+            self._unwanted = True
+            with progress.phase("checkpoint"):
+                self._preparing.join(self._settings.timeout)
+            self._link.client.call("trim", None, QUICK_S)
+
     def _layout_for(self, walk: Walk) -> Layout:
         if self._layout is None or self._layout.signature != signature(walk):
             self._layout = Layout(walk, self._rank, self._about.ranks)
@@ -147,14 +159,17 @@ class Writer:
             client = link.client_for(self._link.socket)
             slots: dict[str, Any] = {"url": self._settings.dir, "rank": self._rank, "size": size}
             with contextlib.suppress(SlurmflashError, OSError):  # a save meets the same fault, and reports it
-                for count in range(1, _SLOTS + 1):
+                for count in range(1, PREPARED + 1):
+                    if self._unwanted:
+                        break
                     for path in client.call("prepare", list[str], self._settings.timeout, **slots, count=count):
                         self._mappings[path].warm(devices[0] if devices else None)
                     ready.set()
             ready.set()
             client.close()
 
-        threading.Thread(target=prepare, name="slurmflash-prepare", daemon=True).start()
+        self._preparing = threading.Thread(target=prepare, name="slurmflash-prepare", daemon=True)
+        self._preparing.start()
 
 
 def park(step: int) -> NoReturn:

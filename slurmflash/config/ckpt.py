@@ -38,11 +38,12 @@ class Ckpt:
         "to repeat one, add a label, as in `120:again`.",
     )
     max_rollbacks: int = setting(5, "How often `ckpt.rollback()` may be used in one checkpoint folder.", least=0)
-    shm_dir: str = setting("/dev/shm", "The node's shared memory.")
+    shm_dir: str = setting("/dev/shm", "The node's shared memory.", local=True)
     spill_dir: str = setting(
         "",
         "Where slots go that do not fit in shared memory. Default: in `ckpt.dir` if that is a folder, "
         "else the temporary folder.",
+        local=True,
     )
     mirrors: int = setting(1, "Peers that copy what only one node holds in memory; 0 for none.", least=0)
     max_wait: float = setting(

@@ -5,7 +5,11 @@ from typing import Any
 
 
 def setting(default: Any, doc: str, **rules: Any) -> Any:
-    """Rules: `duration=True` admits 90s, 10m and 2h; `least`, `above` and `choices` bound the value."""
+    """A field of the schema.
+
+    Rules: `duration=True` admits 90s, 10m and 2h; `least`, `above` and `choices` bound the value;
+    `local=True` makes it a whole path on this machine.
+    """
     metadata = {"doc": doc, **rules}
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)

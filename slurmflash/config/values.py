@@ -14,10 +14,10 @@ from typing import Any, get_args, get_origin
 
 import yaml
 
+from slurmflash.config.durations import seconds
 from slurmflash.config.schema import keys
 from slurmflash.errors import UsageError
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 KEYS = keys()
@@ -45,6 +45,8 @@ def parse(key: str, raw: Any) -> tuple[str, Any]:
             raise UsageError(f"{key} must be at least {rules['least']}, not {raw}")
         if "above" in rules and value <= rules["above"]:
             raise UsageError(f"{key} must be above {rules['above']}, not {raw}")
+        if rules.get("local") and value and (value := location(key, value)).startswith("s3://"):
+            raise UsageError(f"{key} must be on a file system, not {raw!r}")
     return key, value
 
 
@@ -82,10 +84,9 @@ def _convert(kind: Any, raw: Any, rules: Mapping[str, Any]) -> Any:
     if kind is bool:
         return _BOOLEANS[raw.lower()]
     if kind is float:
-        match = re.fullmatch(r"(.*?)\s*(ms|s|m|h|d|)" if rules.get("duration") else r"(.*)()", raw)
-        if not match or not math.isfinite(number := float(match[1])):
+        if not math.isfinite(number := seconds(raw) if rules.get("duration") else float(raw)):
             raise ValueError
-        return number * _SECONDS[match[2]]
+        return number
     return kind(raw)
 
 

@@ -12,15 +12,16 @@ def accumulate(model: Any, batch: Any, sampler: ElasticSampler, micro_batch: int
 
     Run `(mean_loss * weight).backward()` on each. The averaged gradient is then that of the mean loss over
     the global batch, however unevenly it divides. DDP synchronises only on the last piece.
+    All ranks get equally many pieces, as FSDP needs; one that is short of samples repeats one, with weight 0.
 
     `batch` is a tensor, or a tuple, list or dict of them, with the samples along the first dimension.
     """
-    count = -(-sampler.local_batch // micro_batch)
+    count = -(-sampler.largest_batch // micro_batch)
     for number in range(count):
         start, end = (sampler.local_batch * n // count for n in (number, number + 1))
         quiet = number + 1 < count and hasattr(model, "no_sync")
         with model.no_sync() if quiet else contextlib.nullcontext():
-            yield _rows(batch, slice(start, end)), sampler.share * (end - start) / sampler.local_batch
+            yield _rows(batch, slice(start, max(end, start + 1))), sampler.share * (end - start) / sampler.local_batch
 
 
 def _rows(batch: Any, rows: slice) -> Any:

@@ -55,6 +55,7 @@ class ElasticSampler:
         each, extra = divmod(global_batch, world_size)
         self._first = rank * each + min(rank, extra)
         self.local_batch = each + (rank < extra)
+        self.largest_batch = each + bool(extra)  # of any rank
         self.share = self.local_batch * world_size / global_batch  # of the loss, given that DDP averages
 
     @property

@@ -7,7 +7,8 @@ from slurmflash.ckpt.files import Files
 from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.errors import UsageError
 from slurmflash.integrations import common, deepspeed
-from slurmflash.integrations.capture import Captured, Saves, capture, loading, patched
+from slurmflash.integrations.capture import Captured, Saves, capture, loading
+from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.model import Shown
 from slurmflash.snapshot.showing import STAMP
 from slurmflash.store import FOLDER
@@ -68,7 +69,9 @@ class _Adapter:
     def save_state(self, output_dir: Any = None, *args: Any, persist: bool = True, **options: Any) -> Any:
         project, automatic = self._project, self._project.automatic_checkpoint_naming
         name = f"{_AUTOMATIC}{project.iteration}" if automatic else common.inside(self._own, output_dir)
-        if not name:
+        if name == "":
+            raise UsageError(f"each checkpoint needs a folder of its own, such as {self._own}/step_100")
+        if name is None:
             return self._save(output_dir, *args, **options) if persist else None
         self._step = max(self._step + 1, 0 if automatic else common.last_number(name))
 

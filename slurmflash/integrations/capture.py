@@ -23,11 +23,11 @@ from slurmflash.ckpt.documents import Document
 from slurmflash.ckpt.files import Files
 from slurmflash.ckpt.native import Found, NativeCheckpointer
 from slurmflash.errors import StateError
+from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.model import Shown, aligned
 
 _DCP = "torch.distributed.checkpoint"
 _HAVE_SAFE_SAVE = ("transformers.modeling_utils", "accelerate.utils.other", "peft.peft_model")
-_UNSET = object()
 
 
 @dataclass
@@ -56,16 +56,6 @@ class Saves:
             else:
                 self._ckpt.expect(captured.state, sum(aligned(file.size) for file in captured.files.values()))
         return wanted is not None
-
-
-@contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = vars(owner).get(name, _UNSET)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is _UNSET else setattr(owner, name, before)
 
 
 def capture(ckpt: NativeCheckpointer, write: Callable[[str], object], below: str = "") -> Captured:

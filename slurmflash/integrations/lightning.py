@@ -14,7 +14,8 @@ from slurmflash.ckpt import documents, generators, link
 from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.errors import UsageError
 from slurmflash.integrations import common
-from slurmflash.integrations.capture import Captured, Saves, patched
+from slurmflash.integrations.capture import Captured, Saves
+from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.model import Shown
 
 TESTED = ("2.6",)
@@ -72,6 +73,7 @@ class _Fit:
 
     _ckpt: NativeCheckpointer
     _saves: Saves
+    _root: str  # the folder as Lightning knows it; a drill sends the checkpoints elsewhere
 
     def __init__(self, trainer: Any, lightning: Any, settings: dict[str, Any], stack: contextlib.ExitStack) -> None:
         self._trainer = trainer
@@ -104,10 +106,8 @@ class _Fit:
                 f"a restart would not find {folder}, as the logger counts up: set ModelCheckpoint(dirpath=)"
             )
         self._ckpt = self._stack.enter_context(NativeCheckpointer(folder, rng=True, **self._settings))
-        self._saves = Saves(self._ckpt)
-        self._callbacks = [
-            callback for callback in whole if common.inside(self._ckpt.dir, callback.dirpath) is not None
-        ]
+        self._saves, self._root = Saves(self._ckpt), common.root(folder)
+        self._callbacks = [callback for callback in whole if common.inside(self._root, callback.dirpath) is not None]
         self._wrap(self._callbacks[-1], "on_train_start", self._on_train_start)
         for callback in self._callbacks:
             for hook in _SAVING_HOOKS:
@@ -126,6 +126,8 @@ class _Fit:
         self._generators = generators.capture()
 
     def _lightnings_last(self) -> str | None:
+        if self._ckpt.dir != self._root:
+            return None
         if not any(callback._find_last_checkpoints(self._trainer) for callback in self._callbacks):
             return None
         connector = self._trainer._checkpoint_connector
@@ -134,7 +136,7 @@ class _Fit:
 
     def _last_path(self) -> str:
         callback = next((callback for callback in self._callbacks if callback.save_last), self._callbacks[0])
-        if not callback.last_model_path or common.inside(self._ckpt.dir, callback.last_model_path) is None:
+        if not callback.last_model_path or common.inside(self._root, callback.last_model_path) is None:
             # Else it would take a last.ckpt of ours for a stranger's, and go on with last-v1.ckpt.
             callback.last_model_path = callback.format_checkpoint_name({}, callback.CHECKPOINT_NAME_LAST)
         return str(callback.last_model_path)
@@ -175,7 +177,7 @@ class _Fit:
 
     @contextlib.contextmanager
     def _collecting(self, callback: Any) -> Iterator["_Saved"]:
-        strategy, saved = self._trainer.strategy, _Saved(self._ckpt.dir, self._trainer.is_global_zero)
+        strategy, saved = self._trainer.strategy, _Saved(self._root, self._trainer.is_global_zero)
         with (
             patched(strategy, "save_checkpoint", saved.save),
             patched(strategy, "remove_checkpoint", saved.remove),

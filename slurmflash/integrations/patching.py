@@ -1,17 +1,26 @@
-"""Megatron has no interface for another storage, so some of its functions are replaced for the length of a call."""
+"""Frameworks have no interface for another storage, so some of their functions are replaced for a while."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+_UNSET = object()
+
 
 @contextlib.contextmanager
-def replaced(module: Any, **stand_ins: Any) -> Iterator[None]:
-    originals = {name: getattr(module, name) for name in stand_ins}
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = vars(owner).get(name, _UNSET)
+    setattr(owner, name, value)
     try:
-        for name, stand_in in stand_ins.items():
-            setattr(module, name, stand_in)
         yield
     finally:
-        for name, original in originals.items():
-            setattr(module, name, original)
+        delattr(owner, name) if before is _UNSET else setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, **stand_ins: Any) -> Iterator[None]:
+    """Several at once."""
+    with contextlib.ExitStack() as stack:
+        for name, stand_in in stand_ins.items():
+            stack.enter_context(patched(owner, name, stand_in))
+        yield

@@ -16,7 +16,8 @@ from slurmflash.ckpt.files import Files
 from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.ckpt.settings import inherited
 from slurmflash.integrations import accelerate, common, deepspeed
-from slurmflash.integrations.capture import Captured, Saves, capture, loading, patched
+from slurmflash.integrations.capture import Captured, Saves, capture, loading
+from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.model import Shown
 
 TESTED = ("5.27",)

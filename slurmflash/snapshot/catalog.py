@@ -22,6 +22,7 @@ from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError
 from slurmflash.snapshot import rollbacks
+from slurmflash.snapshot.index import index_name
 from slurmflash.snapshot.model import PIN, About, File, Name, SnapshotId
 from slurmflash.snapshot.rollbacks import Void
 from slurmflash.store import FOLDER, Store
@@ -158,7 +159,7 @@ def read_commit(store: Store, snapshot: SnapshotId) -> Commit:
     if commit.id != snapshot or not commit.folder.startswith(f"{snapshot.attempt}.{snapshot.serial}-"):
         raise DamagedError(f"{where} describes another snapshot: step {commit.id.step}, in {commit.folder}")
     names, about = {file.name for file in commit.files}, commit.about
-    if about.world_size > _MOST_RANKS or not about.ranks or any(f"rank-{r}.json" not in names for r in about.ranks):
+    if about.world_size > _MOST_RANKS or not about.ranks or any(index_name(r) not in names for r in about.ranks):
         raise DamagedError(f"{where} lacks a rank's index")
     if len(names) < len(commit.files):
         raise DamagedError(f"{where} names a file twice")

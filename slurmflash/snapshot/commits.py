@@ -1,7 +1,6 @@
 """The commit rule: a persist counts once all its markers and files are there. Any node may apply it."""
 
 import time
-from collections.abc import Callable, Sequence
 from functools import partial
 
 from slurmflash.errors import CheckpointError, DamagedError
@@ -9,9 +8,6 @@ from slurmflash.snapshot import catalog, dcp, showing
 from slurmflash.snapshot.catalog import Commit, Marker, checksum
 from slurmflash.snapshot.model import File
 from slurmflash.store import Store
-
-# For each layout: derives, from a persist's folder, the files that other loaders need.
-PUBLISHERS: dict[str, Callable[[Store, str, Sequence[File]], dict[str, bytes]]] = {"dcp": dcp.derive}
 
 
 def commit(store: Store, folder: str) -> Commit:
@@ -32,7 +28,7 @@ def commit(store: Store, folder: str) -> Commit:
         raise DamagedError(f"{store.url(folder)} has the done marker of another snapshot")
     refuse_foreign(store, first.id.step)
     try:
-        derived = PUBLISHERS[first.about.layout](store, folder, [file for file in files if not file.path])
+        derived = dcp.derive(store, folder, [file for file in files if not file.path])
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DamagedError(f"{store.url(folder)} holds a damaged index ({error!r})") from None
     for key, data in derived.items():

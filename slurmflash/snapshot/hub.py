@@ -135,7 +135,13 @@ class Hub:
                     set(held.about.ranks) - {f.rank for f in held.files.values() if f.group == "index"}
                 ):
                     self._persister.fail(held.id, never_whole(held.id.step, missing))
-        return self._persister.drain()
+        with contextlib.suppress(SlurmflashError):  # nodes stay for as long as they know a persist to be pending
+            self._tell()
+        failure = self._persister.drain()
+        if not self.savers:  # else `_run` tells them
+            with contextlib.suppress(SlurmflashError):
+                self._tell()
+        return failure
 
     def stop(self) -> None:
         self._stopped = True

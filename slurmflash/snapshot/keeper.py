@@ -144,6 +144,13 @@ class Keeper:
                     return True
         return False
 
+    @property
+    def flushing(self) -> bool:
+        """A `flush`, on whichever node, is persisting from this one."""
+        sessions = [shelf.session for shelf in self.shelves() if shelf.session and not shelf.session.savers]
+        now = self.peers.world.generation
+        return any(s.key.generation == now and s.status and s.status.settled < 0 for s in sessions)
+
     def flush(self, generation: int) -> str:
         """On the first node of a world without workers: persists all that is newer than its last commit."""
         answers, _ = self.peers.each(self.peers.world.nodes, "folders", list[Ckpt], QUICK_S)

@@ -55,7 +55,7 @@ class Shown(Struct, frozen=True, kw_only=True, omit_defaults=True):
 class About(Struct, frozen=True, kw_only=True):
     world_size: Annotated[int, Meta(ge=1)]
     savers: tuple[Count, ...] | None = None  # None: all ranks
-    layout: str = "dcp"  # who derives the files that other loaders need; see `commits.PUBLISHERS`
+    layout: str = "dcp"  # of the files that a commit derives for other loaders
     pin: Annotated[str, Meta(pattern=rf"^({PIN})?\Z")] = ""
     shown: Shown | None = None
 

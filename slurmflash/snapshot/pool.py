@@ -23,7 +23,7 @@ from slurmflash.snapshot.room import room
 from slurmflash.snapshot.slots import Slot
 
 _UNCONFIRMED = 2  # of each rank, beside the one being written
-_PREPARED = 3  # the newest whole step, the one being written, and one being persisted
+PREPARED = 3  # the newest whole step, the one being written, and one being persisted
 _STRAY_S = 10
 
 
@@ -117,7 +117,8 @@ class Pool:
             return slot
         in_folder = not self.settings.dir.startswith("s3://")
         spill = self.settings.spill_dir or (self.settings.dir if in_folder else tempfile.gettempdir())
-        self._short(size, f"saves go straight to files in {spill} (ckpt.spill_dir), which is slower")
+        left = "If this node is lost, delete its .slurmflash-*.slot files there by hand"
+        self._short(size, f"saves go straight to files in {spill} (ckpt.spill_dir), which is slower. {left}")
         try:
             return self._add(Slot.create(self._folder, _padded(size), spill), user)
         except OSError as error:
@@ -130,8 +131,14 @@ class Pool:
         """Makes sure of `count` slots for a rank's coming saves, as far as there is room to spare."""
         with self.lock:
             ready = sum(slot.user == user and slot.size >= size for slot in self._slots)
-        if ready < min(count, _PREPARED) and (slot := self._create(size, user, times=1 + len(self._users))):
+        if ready < count and (slot := self._create(size, user, times=1 + len(self._users))):
             self.unpin(slot)
+
+    def trim(self, user: int) -> None:
+        """Deletes a rank's slots that hold nothing."""
+        with self.lock:
+            for slot in [slot for slot in self._slots if slot.user == user and not (slot.seal or slot.pins)]:
+                self._delete(slot)
 
     def _reuse(self, size: int, user: int | None, *, pressed: bool) -> Slot | None:
         def suits(slot: Slot) -> bool:

@@ -86,6 +86,10 @@ class WorkerService(Service):
         return pool.paths(rank)
 
     @remote
+    def trim(self) -> None:
+        self._tenant.shelf.pool.trim(self._tenant.rank)
+
+    @remote
     def lease(self, serial: int, step: int, size: int, persist: bool) -> Lease:
         self._release()
         self._tenant.shelf.check(self._tenant.key)

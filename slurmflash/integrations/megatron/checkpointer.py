@@ -22,8 +22,8 @@ from slurmflash.ckpt.writer import Wanted
 from slurmflash.errors import CheckpointError, UsageError
 from slurmflash.integrations import common
 from slurmflash.integrations.megatron import translate
-from slurmflash.integrations.megatron.patching import replaced
 from slurmflash.integrations.megatron.reading import Contents, SnapshotReader
+from slurmflash.integrations.patching import replaced
 from slurmflash.snapshot import showing
 from slurmflash.snapshot.model import Shown, SnapshotId
 

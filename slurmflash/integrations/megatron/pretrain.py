@@ -19,7 +19,7 @@ from slurmflash.ckpt.writer import Wanted
 from slurmflash.errors import UsageError
 from slurmflash.integrations import common
 from slurmflash.integrations.megatron.checkpointer import TESTED, MegatronCheckpointer, folder_name
-from slurmflash.integrations.megatron.patching import replaced
+from slurmflash.integrations.patching import replaced
 
 _NAME = "Megatron-LM"
 _PATHS = ("get_checkpoint_name", "get_checkpoint_tracker_filename", "get_checkpoint_train_state_filename")
