@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from slurmflash.config import durations
 from slurmflash.errors import UsageError
 
 VARIABLE = "SLURMFLASH_BOARD"
@@ -173,9 +174,7 @@ def saving(step: int) -> Iterator[None]:
 def _allowance(timeout: float | str | None) -> float:
     if timeout is None:
         return math.inf
-    text = str(timeout)
-    unit = {"s": 1, "m": 60, "h": 3600}.get(text[-1:])
     with contextlib.suppress(ValueError):
-        if (seconds := float(text[:-1]) * unit if unit else float(text)) > 0:
+        if (seconds := durations.seconds(str(timeout))) > 0:
             return seconds
     raise UsageError(f"the timeout of a phase must be positive seconds, or text such as 90s, 10m, 2h, not {timeout!r}")

@@ -42,6 +42,8 @@ CASES = [
     (["ckpt.storage=tape", "--", ECHO], "ckpt.storage must be one of fs, nfs, s3"),
     (["ckpt.s3.bucket=b", "--", ECHO], "add ckpt.storage=s3"),
     (["agent.interface=nope0", "--", ECHO], "agent.interface=nope0 has no IPv4 address"),
+    (["log.dir=s3://bucket/logs", "--", ECHO], "log.dir must be on a file system"),
+    (["ckpt.shm_dir=", "--", ECHO], "ckpt.shm_dir must name a folder"),
     (["agent.name=a/b", "--", ECHO], "agent.name must be letters"),
     (["--config", "missing.yaml", "--", ECHO], "cannot read the settings file missing.yaml"),
 ]
@@ -54,6 +56,16 @@ def test_it_is_refused_before_anything_starts(words, message, tmp_path, monkeypa
     out, err = capsys.readouterr()
     assert out == "" and re.fullmatch(r"slurmflash: error: .*\n", err) and message in err
     assert not list(tmp_path.iterdir())
+
+
+def test_a_log_dir_or_an_endpoint_that_cannot_work(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", ECHO)
+    assert main(["run", "log.dir=~/logs", "--", ECHO]) == 2
+    assert f"log.dir={ECHO}/logs is not usable" in capsys.readouterr().err
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "127.0.0.1:9")
+    assert main(["run", "run.dir=s3://bucket/run", "--", ECHO]) == 2
+    assert "must begin with http:// or https://" in capsys.readouterr().err
 
 
 @pytest.mark.slow

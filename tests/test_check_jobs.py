@@ -201,3 +201,15 @@ def test_a_node_that_dies_in_mid_check_is_named_and_a_check_that_runs_nowhere_ba
     hardware.add(local0="raise")
     job = train(machine, hardware, "nodes.local=1", "--", SCRIPTS / "echo.py").wait()
     assert job.find("the driver is too old; it stays in the job") and job.find("could not run on any node")
+
+
+@pytest.mark.slow
+def test_a_job_keeps_only_its_last_checks(machine):
+    for number in range(4):
+        (folder := machine.run_dir / f"checks/generation-{number - 9}/round-1").mkdir(parents=True)
+        (folder / "local0.json").touch()
+    (script := machine.folder / "waits.py").write_text(
+        "import glob, time\nwhile len(glob.glob('run/checks/generation-*')) > 3:\n    time.sleep(0.05)\n"
+    )
+    train(machine, BadHardware(machine.folder), "nodes.local=1", "--", script).wait()
+    assert len([*machine.run_dir.glob("checks/generation-*/verdict.json")]) == 1

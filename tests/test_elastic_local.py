@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 from harness import SCRIPTS, until
 from harness.elastic import Endless
@@ -149,3 +150,29 @@ def test_a_job_that_is_signalled_while_run_dir_is_away_still_commits(machine):
     job.process.terminate()
     job.wait(3)
     assert committed_steps(machine.folder / "ckpt")[-1] >= steps_done(run)[-1] - 1
+
+
+def test_a_spare_does_not_keep_the_job_alive_when_run_dir_stays_away(machine):
+    (script := machine.folder / "waits.py").write_text(
+        "import os, time\nprint('begun')\nwhile not os.path.exists('away'):\n    time.sleep(0.05)\n"
+    )
+    job = machine.run("nodes.local=2", "nodes.spares=1", "rdzv.dead_after=2", "rdzv.timeout=4", "--", script)
+    job.expect("begun")
+    spare = psutil.Process(job.agent_pid("local1"))
+    time.sleep(2.5)  # in which the supervisor looks at the store once
+    machine.run_dir.rename(machine.folder / "away")
+    job.wait(1, timeout=40)
+    assert job.find(r"waited 4 s \(rdzv.timeout\)")
+    until(lambda: not spare.is_running() or spare.status() == psutil.STATUS_ZOMBIE, "the spare to end")
+
+
+def test_signals_that_are_meant_for_the_script_end_nothing_else(machine):
+    (script := machine.folder / "waits.py").write_text(
+        "import os, time\nprint('begun')\nwhile not os.path.exists('sent'):\n    time.sleep(0.05)\n"
+    )
+    job = machine.run("nodes.local=1", "--", script)
+    job.expect("begun")
+    os.kill(job.agent_pid("local0"), signal.SIGUSR1)
+    job.process.send_signal(signal.SIGUSR2)
+    (machine.folder / "sent").touch()
+    assert job.wait().find("begun") == ["begun"] and not job.find("died")

@@ -1,3 +1,4 @@
+import errno
 import socket
 
 import pytest
@@ -21,6 +22,19 @@ def port():
     listener = address.listen("127.0.0.1")
     server = Server(listener, Doubler, lambda: "the token")
     yield listener.getsockname()
+    server.close()
+
+
+def test_the_port_outlives_a_shortage_of_descriptors():
+    class Short(socket.socket):
+        def accept(self):
+            if faults:
+                raise OSError(faults.pop(), "too many open files")
+            return super().accept()
+
+    faults, listener = [errno.EMFILE], Short(fileno=address.listen("127.0.0.1").detach())
+    server = Server(listener, Doubler, lambda: "the token")
+    assert Client("peer", listener.getsockname(), "the token").call("double", int, 5, number=2) == 4 and not faults
     server.close()
 
 

@@ -93,6 +93,7 @@ def test_the_stop_comes_early_enough_for_the_measured_persist():
     assert timing.leads(86400, timing.Pace(persist_s=200, save_gap_s=9), None) == timing.Leads(ask=680, force=660)
     assert timing.leads(60, timing.Pace(), None).ask == 30, "guesses leave a short job half its time"
     assert timing.leads(600, timing.Pace(persist_s=150), 0).force == 450
+    assert timing.leads(600, timing.Pace(persist_s=900), None).ask == 525, "one slow persist leaves time to train"
 
 
 def test_a_stall_of_the_observer_is_no_silence():

@@ -45,6 +45,8 @@ def ranks(*changes, quiet=DAY):
         (ranks({"state": "stopped"}, {}), None, True),
         (ranks({"state": "stopped", "quiet": 1}, WAITS), None, False),
         (ranks({"state": "stopped", "phase": "checkpoint"}, WAITS), None, True),
+        (ranks({"state": "stopped"}, {"phase": "checkpoint"}), None, True),
+        (ranks({"state": "stopped"}, WAITS, quiet=301), 3600, True),
         (ranks({"phase": "eval", "allowance": 10}, {}, quiet=11), None, True),
         (ranks({"phase": "eval", "allowance": 10}, {"quiet": 1}), None, False),
         (ranks({}, {}, quiet=61), 60, True),

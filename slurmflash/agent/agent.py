@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import os
 import queue
-import signal
 import socket
 import sys
 import threading
@@ -19,6 +18,7 @@ import msgspec
 
 from slurmflash.agent import duties, environment, provenance, story
 from slurmflash.agent.crew import Crew
+from slurmflash.agent.guard import on_stop
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.errors import Status
@@ -41,9 +41,7 @@ class Agent:
         self._job = job
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use in a signal handler
         self._signal = ""
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:  # nohup
-                signal.signal(number, self._on_signal)
+        on_stop(self._on_signal)
         self._node = Node(job, name, self._wake)
         self._emit = self._node.console.emit
         self._participant = Participant(self._node.me, job.launch, job.policy)
@@ -94,8 +92,8 @@ class Agent:
     def _wake(self) -> None:
         self._wakes.put(None)
 
-    def _on_signal(self, number: int, _: object) -> None:
-        self._signal = signal.Signals(number).name
+    def _on_signal(self, name: str) -> None:
+        self._signal = name
         self._wake()
 
     def _note(self, **facts: Any) -> None:
@@ -167,7 +165,8 @@ class Agent:
         node.keeper.parking = state.phase is Phase.PAUSING
 
     def _flush(self, generation: int) -> None:
-        self._flushed = (generation, self._node.keeper.flush(generation))
+        failure = self._node.keeper.flush(generation)
+        self._flushed = max(self._flushed, (generation, failure))  # that of an earlier generation may end later
         self._wake()
 
     def _save_without_store(self, state: State) -> None:
@@ -176,7 +175,11 @@ class Agent:
         if self._node.keeper.peers.world.generation != generation and self._dismiss(0):
             self._node.enter(msgspec.structs.replace(state, phase=Phase.SAVING, generation=generation))
             if state.members[0] == self._node.me:
-                _background(lambda: self._node.keeper.flush(generation))
+                _background(lambda: self._flush_without_store(generation))
+
+    def _flush_without_store(self, generation: int) -> None:
+        if failure := self._node.keeper.flush(generation):
+            self._emit("warning", f"the last save is not committed: {failure}")
 
     def _start(self, state: State) -> None:
         job, node = self._job, self._node
@@ -284,6 +287,8 @@ class Agent:
         if busy:
             self._leaving_since = now
         patience = self._job.config.worker.stop_grace if lost else _LINGER_S if state else 0
+        if lost and self._node.keeper.flushing:
+            patience = max(patience, self._job.config.ckpt.timeout)
         if now - self._leaving_since >= patience and not busy:
             return Outcome(status=Status.STOPPED, text=f"{self._node.me.name} received {self._signal}, and leaves")
         return None

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -13,7 +12,6 @@ from msgspec.structs import replace
 from slurmflash.agent.guard import die_with_parent
 from slurmflash.agent.job import Job
 from slurmflash.agent.main import say
-from slurmflash.agent.node import default_name
 from slurmflash.agent.sequel import Sequel
 from slurmflash.agent.steward import Steward
 from slurmflash.agent.supervisor import Supervisor
@@ -21,7 +19,7 @@ from slurmflash.bundled import module_command
 from slurmflash.errors import SlurmflashError, Status
 from slurmflash.events import EventLog
 from slurmflash.slurm import steps
-from slurmflash.slurm.allocation import Allocation
+from slurmflash.slurm.allocation import Allocation, node_name
 from slurmflash.store import open_store
 
 _DEPUTIES = 2
@@ -32,7 +30,7 @@ class Voice:
     """The job's output and the event log, for a process that is no agent."""
 
     def __init__(self, job: Job) -> None:
-        self.events = EventLog(open_store(job.config.run.dir, retry_for=5, request_timeout=5), default_name())
+        self.events = EventLog(open_store(job.config.run.dir, retry_for=5, request_timeout=5), node_name())
 
     def emit(self, kind: str, text: str = "", /, **fields: Any) -> None:
         self.events.emit(kind, text, **fields)
@@ -88,12 +86,12 @@ def _choose_nodes(steward: Steward) -> tuple[str, ...] | None:
 @contextlib.contextmanager
 def _deputies(job: Job, allocation: Allocation, environment: Mapping[str, str]) -> Iterator[None]:
     """Steps of their own, without slurm.srun_args or the wrapper, as they need Slurm's commands."""
-    others = [name for name in job.policy.expected if name != default_name() and allocation.batch]
+    others = [name for name in job.policy.expected if name != node_name() and allocation.batch]
     prefixes = steps.step_commands(allocation, ["--job-name=slurmflash-deputy", "--quiet"])
     output = os.path.realpath("/proc/self/fd/1")
     running = [
         subprocess.Popen(
-            [*prefixes[name], *module_command("slurmflash.agent.deputy"), str(place), default_name(), output],
+            [*prefixes[name], *module_command("slurmflash.agent.deputy"), str(place), node_name(), output],
             env={**environment, **job.to_environment()},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -114,12 +112,11 @@ def _deputies(job: Job, allocation: Allocation, environment: Mapping[str, str]) 
 
 
 def _advise(job: Job, voice: Voice) -> None:
-    script = steps.batch_script()
     for option, spelling, risk, matters in (
         ("--no-kill", r"--no-kill|-k\b", "Slurm ends the job when one node fails", len(job.policy.expected) > 1),
         ("--open-mode=append", r"--open-mode[= ]a", "a requeue may empty this file", True),
     ):
-        if script and matters and not re.search(rf"^#SBATCH\b.*\s({spelling})", script, re.MULTILINE):
+        if matters and steps.batch_script_lacks(spelling):
             voice.emit(
                 "warning", f"add `#SBATCH {option}` to the batch script, unless sbatch was given it: else {risk}"
             )

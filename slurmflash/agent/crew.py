@@ -111,7 +111,7 @@ class Crew:
         return not running or now > self._kill_at + _UNKILLABLE_S
 
     def survivors(self) -> list[int]:
-        """Pids that outlived SIGKILL, as in a stuck driver call."""
+        """The pids of those that still run. After `end`, they have outlived SIGKILL, as in a stuck driver call."""
         return [worker.child.pid for worker in self.workers if worker.child.status is None]
 
     def drain(self, timeout: float) -> None:

@@ -6,21 +6,21 @@ minds the time limit, keeps the job's output going, and at the end requeues the 
 
 import contextlib
 import os
-import signal
 import sys
 import time
 
 from slurmflash.agent import story
 from slurmflash.agent.batch import Voice
+from slurmflash.agent.guard import on_stop
 from slurmflash.agent.job import Job
+from slurmflash.agent.logs import log_location
 from slurmflash.agent.main import say, say_closing
-from slurmflash.agent.node import default_name
 from slurmflash.agent.sequel import Sequel
 from slurmflash.agent.steward import RESIGNED, Steward, beat_key
 from slurmflash.config.schema import parse_ranks
 from slurmflash.errors import SlurmflashError, Status
 from slurmflash.rendezvous.records import BEATS, Outcome, Phase, State
-from slurmflash.slurm.allocation import Allocation
+from slurmflash.slurm.allocation import Allocation, node_name
 from slurmflash.slurm.commands import SlurmError
 from slurmflash.store import open_store
 
@@ -60,7 +60,7 @@ class Deputy:
         self._signalled = False
 
     def run(self) -> None:
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_signalled", True))
+        on_stop(lambda _: setattr(self, "_signalled", True))
         steward, outcome = self._steward, None
         steward.start()
         while not outcome:
@@ -78,7 +78,7 @@ class Deputy:
             text = f"giving the nodes back. Without its batch script, job {label} can only end as CANCELLED"
             self._voice.emit("release", text, status=outcome.status)
             try:
-                steward.slurm.insist(lambda: steward.slurm.call("scancel", label))
+                steward.slurm.insist(lambda: steward.slurm.cancel(label))
             except SlurmError as error:
                 self._voice.emit("warning", f"{error}; the nodes stay idle until you run `scancel {label}`")
         self._voice.events.close()
@@ -120,8 +120,8 @@ class Deputy:
             descriptor = os.open(self._output, os.O_WRONLY | os.O_APPEND)
             os.dup2(descriptor, 1)
             os.close(descriptor)
-        logs = self._job.config.log.dir or f"{self._job.config.run.dir}/logs"
-        text = f"the batch host is silent, so {default_name()} looks after the job. All ranks' output is in {logs}"
+        logs = log_location(self._job.config)
+        text = f"the batch host is silent, so {node_name()} looks after the job. All ranks' output is in {logs}"
         self._voice.emit("takeover", text)
 
     def _relay(self, state: State | None) -> None:
@@ -134,7 +134,7 @@ class Deputy:
         ranks = parse_ranks(config.log.ranks)
         if state.attempt < 0 or not (ranks is None or any(0 in span for span in ranks)):
             return
-        folder = os.path.abspath(config.log.dir) if config.log.dir else f"{config.run.dir}/logs"
+        folder = log_location(config)
         if folder.startswith("s3://"):  # which has the files only after each attempt
             return
         logs = open_store(f"{folder}/attempt-{state.attempt}", retry_for=0)

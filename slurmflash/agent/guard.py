@@ -10,12 +10,14 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 
 from slurmflash.errors import Status
 
 CRASHES = 5  # of one agent, each within HEALTHY_S of its start
 HEALTHY_S = 60
 _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+_FOR_SCRIPTS = (signal.SIGUSR1, signal.SIGUSR2)  # `sbatch --signal` sends them to every process of a step
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 
@@ -24,8 +26,22 @@ def die_with_parent(number: int = signal.SIGTERM) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, int(number))
 
 
+def on_stop(handler: Callable[[str], None]) -> None:
+    """`handler` gets the name of a signal that asks this process to stop."""
+    _outlive_others()
+    for number in _SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:  # nohup
+            signal.signal(number, lambda number, _: handler(signal.Signals(number).name))
+
+
+def _outlive_others() -> None:
+    for number in _FOR_SCRIPTS:
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which the programs that we start would inherit
+
+
 def fork_agent(name: str) -> None:
     """Returns in a child that is to be the agent, and again in a new child after each crash."""
+    _outlive_others()
     watched = {*_SIGNALS, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, lambda *_: None)
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, watched)

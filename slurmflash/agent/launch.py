@@ -11,8 +11,8 @@ import psutil
 
 from slurmflash.agent import batch, story
 from slurmflash.agent.job import Job
+from slurmflash.agent.logs import make_log_dir
 from slurmflash.agent.main import say, serve
-from slurmflash.agent.node import default_name
 from slurmflash.agent.supervisor import Supervisor
 from slurmflash.config.bounds import bounds
 from slurmflash.config.schema import Config
@@ -21,7 +21,7 @@ from slurmflash.net import address
 from slurmflash.proc.command import Command
 from slurmflash.rendezvous.records import Launch, Policy
 from slurmflash.slurm import arrays, steps
-from slurmflash.slurm.allocation import Allocation, user
+from slurmflash.slurm.allocation import Allocation, node_name, user
 from slurmflash.slurm.submission import Submission
 from slurmflash.snapshot.home import digest
 from slurmflash.store.probe import probe
@@ -103,15 +103,16 @@ def start(job: Job, prefixes: Mapping[str, list[str]], note: str = "") -> int:
         address.choose(config.agent.address, config.agent.interface, alone=True)
     probe("run.dir", config.run.dir, coordinates=True)
     probe("ckpt.dir", config.ckpt.dir, coordinates=False)
+    make_log_dir(config)
     if allocation and allocation.task:
         arrays.claim(config, allocation.label.partition("_")[0], allocation.task)
-    if not job.shared_console or prefixes or default_name() == job.policy.expected[0]:
+    if not job.shared_console or prefixes or node_name() == job.policy.expected[0]:
         say(story.opening(job))
         say(f"running {job.command} with {sys.executable}" + (f" ({note})" if note else ""))
         if not prefixes and len(job.policy.expected) > 1:
             say("warning: one srun over all nodes ends with any one of them. To outlive a node, leave srun out")
     if not prefixes:
-        serve(job, config.agent.name or default_name())
+        serve(job, config.agent.name or node_name())
     if allocation and not config.nodes.local:
         return batch.run(job, allocation, prefixes)
     return Supervisor(job, prefixes, os.environ).run().status

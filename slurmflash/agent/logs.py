@@ -7,22 +7,36 @@ import threading
 from pathlib import Path
 
 from slurmflash.config.schema import Config
-from slurmflash.errors import StoreError
+from slurmflash.errors import StoreError, UsageError
 from slurmflash.snapshot.home import digest
 from slurmflash.store import Store
 
 _LARGEST_UPLOAD = 64 << 20
 
 
+def log_location(config: Config) -> str:
+    return config.log.dir or f"{config.run.dir}/logs"
+
+
+def make_log_dir(config: Config) -> None:
+    """Raises UsageError, before anything starts, if no file could be written in `log.dir`."""
+    if folder := config.log.dir:
+        try:
+            os.makedirs(folder, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise UsageError(f"log.dir={folder} is not usable: {error.strerror}") from None
+
+
 class Logs:
     def __init__(self, config: Config, store: Store, node: str) -> None:
-        self._store = store if config.run.dir.startswith("s3://") and not config.log.dir else None
+        self._store = store if log_location(config).startswith("s3://") else None
         self._node = node
         self._uploads: list[threading.Thread] = []
         if self._store:
             self.folder = tempfile.mkdtemp(prefix=f"slurmflash-logs-{digest(config.run.dir)}-{node}-")
         else:
-            self.folder = os.path.abspath(config.log.dir or f"{config.run.dir}/logs")
+            self.folder = log_location(config)
         self.agent_log = f"{self.folder}/agent-{node}.log"
 
     def path(self, attempt: int, rank: int) -> str:

@@ -30,10 +30,6 @@ from slurmflash.store import open_store
 _CLOSE_S = 5
 
 
-def default_name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-
-
 class Node:
     def __init__(self, job: Job, name: str, changed: Callable[[], None]) -> None:
         config = job.config
@@ -64,7 +60,7 @@ class Node:
             address=own_address,
             port=listener.getsockname()[1],
             bell=self.bell.port,
-            workers=config.worker.per_node or environment.count_gpus(os.environ) or 1,
+            workers=config.worker.per_node or environment.count_gpus(os.environ | config.worker.env) or 1,
         )
         self.store = open_store(config.run.dir, retry_for=config.rdzv.timeout)
         self.logs = Logs(config, self.store, name)

@@ -110,7 +110,7 @@ class Sequel:
         """It looks before each try: the last may have worked after all, or the user may have cancelled since."""
         fate = self._fate(self._slurm.job(self._label))
         if fate in (Fate.GOES_ON, Fate.PREEMPTED):
-            self._slurm.call("scontrol", "requeue", self._label)
+            self._slurm.requeue(self._label)
         return fate not in (Fate.ENDS, Fate.CANCELLED)
 
     def _decline(self, why: str) -> bool:

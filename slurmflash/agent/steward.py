@@ -23,7 +23,6 @@ from slurmflash.slurm.memory import Memory
 from slurmflash.store import Store, open_store
 from slurmflash.store.records import decode
 
-BY_HAND = "drained by hand"
 RESIGNED = b"%20s\n" % b"resigned"  # the last heartbeat of a steward that has done its work
 _RESIGN_S = 2
 _HURRIED_POLL_S = 5
@@ -70,9 +69,9 @@ class Steward:
         self._keeper.join(_RESIGN_S)
 
     def remember(self, state: State) -> None:
-        """Only checks and votes bar a node for a fault. A worker's failure never does."""
+        """Only checks, votes and a network that fails bar a node for a fault. A worker's failure never does."""
         seconds, cluster = self.job.config.slurm.remember_for, self.allocation.cluster
-        bad = {name: why for name, why in state.barred.items() if why != BY_HAND and seconds}
+        bad = {name: why for name, why in state.barred.items() if why != rules.BY_HAND and seconds}
         with self._remembering:
             before, self._remembered = self._remembered, set(bad)
             try:
@@ -141,7 +140,7 @@ class Steward:
         self._hurry = near or (waiting and bool(state.seats))
         # A node that Slurm has marked down never rejoins an allocation, so there is nothing to wait for.
         out = {name: "down" for name in state.policy.expected if info.nodes and name not in info.nodes}
-        out |= state.barred
+        out |= {name: why for name, why in state.barred.items() if not why.startswith(rules.SLOW)}  # those may return
         able = len(set(state.policy.expected) - out.keys())
         if waiting and rules.size_for(state, able) < min(state.policy.least, state.target):
             named = ", ".join(f"{name} ({why})" for name, why in out.items())

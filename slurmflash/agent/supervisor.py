@@ -4,14 +4,13 @@ It takes no part in the job: the agents go on without it.
 """
 
 import contextlib
-import signal
 import subprocess
 import threading
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from slurmflash.agent.guard import CRASHES, HEALTHY_S, die_with_parent
+from slurmflash.agent.guard import CRASHES, HEALTHY_S, die_with_parent, on_stop
 from slurmflash.agent.job import Job
 from slurmflash.agent.main import say, say_closing
 from slurmflash.bundled import module_command
@@ -19,6 +18,7 @@ from slurmflash.errors import SlurmflashError, Status
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose
 from slurmflash.rendezvous.records import Cause, Outcome, Phase, State
+from slurmflash.slurm import steps
 from slurmflash.store import open_store
 
 _POLL_S = 0.05
@@ -42,14 +42,12 @@ class Supervisor:
         self._look_now = threading.Event()
 
     def run(self) -> Outcome:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:  # nohup
-                signal.signal(number, lambda number, _: setattr(self, "signal", signal.Signals(number).name))
+        on_stop(lambda name: setattr(self, "signal", name))
         for name in self._prefixes:
             self._start(name)
         watcher = threading.Thread(target=self._watch, name="watch", daemon=True)
         watcher.start()
-        ended = None
+        ended, attended, policy = None, time.monotonic(), self._job.policy
         while self._running and not (ended and time.monotonic() > ended + _STRAGGLER_S):
             time.sleep(_POLL_S)
             self._reap()
@@ -57,6 +55,10 @@ class Supervisor:
                 self._halt(Outcome(status=Status.STOPPED, text=f"received {self.signal}"))
             if self.state and self.state.phase is Phase.CLOSED:
                 ended = ended or time.monotonic()
+            if not self._only_spares_run:
+                attended = time.monotonic()
+            elif time.monotonic() > attended + policy.timeout + policy.dead_after:
+                break  # with the store away, spares cannot learn that there is no job to stand by for
         while self._running:
             _, (process, _) = self._running.popitem()
             process.terminate() if self._prefixes_are_steps else process.kill()
@@ -67,13 +69,20 @@ class Supervisor:
         return outcome
 
     @property
+    def _only_spares_run(self) -> bool:
+        state = self.state
+        if not (state and state.training and all(member.name in self._prefixes for member in state.members)):
+            return False
+        return not any(member.name in self._running for member in state.members)
+
+    @property
     def _prefixes_are_steps(self) -> bool:
         return any(self._prefixes.values())
 
     def _start(self, name: str) -> None:
-        agent, slurm = module_command("slurmflash.agent"), self._job.config.slurm
+        agent = module_command("slurmflash.agent")
         if self._prefixes_are_steps:
-            agent = [*slurm.wrapper, slurm.python or agent[0], *agent[1:], "--guarded"]
+            agent = [*steps.module_on_node(self._job.config.slurm, "slurmflash.agent"), "--guarded"]
         process = subprocess.Popen(
             [*self._prefixes[name], *agent, name],
             env=self._environment,

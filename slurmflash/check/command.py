@@ -6,7 +6,6 @@ import os
 import re
 import secrets
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -23,7 +22,7 @@ from slurmflash.errors import SlurmflashError, Status, UsageError
 from slurmflash.net import address
 from slurmflash.proc.spawner import Spawner
 from slurmflash.slurm import steps
-from slurmflash.slurm.allocation import Allocation
+from slurmflash.slurm.allocation import Allocation, node_name
 from slurmflash.store import Store, open_store
 from slurmflash.store.probe import probe
 from slurmflash.store.records import decode
@@ -42,7 +41,7 @@ def run(config: Config, allocation: Allocation | None) -> Verdict | None:
     with contextlib.suppress(SlurmflashError):  # if this matters, it is a finding
         open_store(config.ckpt.dir, retry_for=0, request_timeout=5).ensure()
     fresh = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
-    name = config.agent.name or os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+    name = config.agent.name or node_name()
     if config.nodes.local:
         names = [f"{config.agent.name or 'local'}{number}" for number in range(config.nodes.local)]
         return _supervise(config, fresh, {name: [] for name in names}, os.environ)
@@ -111,15 +110,19 @@ def _is_open(store: Store, folder: str, name: str) -> bool:
 def _supervise(config: Config, check_id: str, prefixes: Mapping[str, list[str]], env: Mapping[str, str]) -> Verdict:
     store, key = open_store(config.run.dir), verdict_key(check_id)
     orders = json.dumps(msgspec.to_builtins((config, _roster(config, check_id, list(prefixes)))))
+    words = steps.module_on_node(config.slurm, __name__) if any(prefixes.values()) else module_command(__name__)
+    deadline, begun = time.monotonic() + config.check.wait, False
     nodes = [
-        subprocess.Popen(
-            [*prefix, *module_command(__name__), name], env={**env, _VARIABLE: orders}, stdin=subprocess.DEVNULL
-        )
+        subprocess.Popen([*prefix, *words, name], env={**env, _VARIABLE: orders}, stdin=subprocess.DEVNULL)
         for name, prefix in prefixes.items()
     ]
     try:
         while any(node.poll() is None for node in nodes) and store.get(key) is None:
             time.sleep(0.05)
+            # Once one node is in, its own deadlines hold.
+            if not begun and time.monotonic() > deadline + config.rdzv.dead_after:
+                if not (begun := bool(store.list(f"{CHECKS}/{check_id}"))):
+                    raise SlurmflashError(f"no node has begun the check within {config.check.wait:g} s (check.wait)")
         if (data := store.get(key)) is None:
             statuses = ", ".join(f"{name}: {node.returncode}" for name, node in zip(prefixes, nodes, strict=True))
             raise SlurmflashError(f"all nodes ended before there was a verdict (exit statuses: {statuses})")

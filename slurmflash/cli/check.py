@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from slurmflash.cli.common import Commands, add_settings, command
+from slurmflash.cli.common import Commands, add_settings, command, with_site_file
 from slurmflash.errors import Status, UsageError
 
 _EXAMPLES = """
@@ -32,8 +32,7 @@ def _check(arguments: argparse.Namespace) -> int:
 
     if stray := next((word for word in arguments.settings if "=" not in word), None) or arguments.script:
         raise UsageError(f"check takes only KEY=VALUE settings, not {stray!r}")
-    site = filter(None, [os.environ.get("SLURMFLASH_CONFIG")])
-    config = settled(load(arguments.settings, files=[*site, *arguments.config], default_name="check"))
+    config = settled(load(arguments.settings, files=with_site_file(arguments.config), default_name="check"))
     if not (verdict := run(config, Allocation.find(os.environ))):
         return Status.FINISHED
     print(output.as_json(verdict).decode().rstrip() if arguments.json else output.table(verdict), flush=True)

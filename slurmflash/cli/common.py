@@ -1,6 +1,7 @@
 """What several commands share."""
 
 import argparse
+import os
 import textwrap
 from dataclasses import MISSING
 from typing import Any, TypeAlias
@@ -24,6 +25,10 @@ def command(commands: Commands, name: str, summary: str, examples: str, **option
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="settings")
     parser.add_argument("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
+
+
+def with_site_file(files: list[str]) -> list[str]:
+    return [*filter(None, [os.environ.get("SLURMFLASH_CONFIG")]), *files]
 
 
 def settings_table() -> list[tuple[str, str, str]]:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 
-from slurmflash.cli.common import Commands, add_settings, command
+from slurmflash.cli.common import Commands, add_settings, command, with_site_file
 from slurmflash.errors import Status, UsageError
 
 _EXAMPLES = """
@@ -33,7 +33,6 @@ def add_to(commands: Commands) -> None:
 def _doctor(arguments: argparse.Namespace) -> int:
     import msgspec
 
-    from slurmflash.cli.run import with_site_file
     from slurmflash.config.load import load
     from slurmflash.doctor.visit import Visit
     from slurmflash.report.words import coloured, count, host_list, plain

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from slurmflash.bundled import bundled
-from slurmflash.cli.common import Commands, add_settings, command
+from slurmflash.cli.common import Commands, add_settings, command, with_site_file
 from slurmflash.errors import SlurmflashError, Status, UsageError
 
 _USAGE = "slurmflash drill [OPTIONS] [KEY=VALUE ...] [-- SCRIPT|-m MODULE [ARGS ...]]"
@@ -37,7 +37,7 @@ def add_to(commands: Commands) -> None:
 def _drill(arguments: argparse.Namespace) -> int:
     import msgspec
 
-    from slurmflash.cli.run import check_module, with_site_file
+    from slurmflash.cli.run import check_module
     from slurmflash.config.bounds import bounds
     from slurmflash.config.load import load
     from slurmflash.drill import course, telling

@@ -4,7 +4,7 @@ import argparse
 import json
 import time
 
-from slurmflash.cli.common import Commands, command
+from slurmflash.cli.common import Commands, command, with_site_file
 from slurmflash.errors import UsageError
 
 _EXAMPLES = """
@@ -25,7 +25,6 @@ def add_to(commands: Commands) -> None:
 def _nodes(arguments: argparse.Namespace) -> int:
     import msgspec
 
-    from slurmflash.cli.run import with_site_file
     from slurmflash.config.load import load
     from slurmflash.slurm.allocation import expand_hosts
     from slurmflash.slurm.memory import Memory

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from slurmflash.bundled import bundled
-from slurmflash.cli.common import Commands, add_settings, command, settings_help
+from slurmflash.cli.common import Commands, add_settings, command, settings_help, with_site_file
 from slurmflash.errors import UsageError
 
 if TYPE_CHECKING:
@@ -69,15 +69,13 @@ def _run(arguments: argparse.Namespace) -> int:
     return launch.start(job, prefixes, note="no script was given, so this is the bundled example" if example else "")
 
 
-def with_site_file(files: list[str]) -> list[str]:
-    return [*filter(None, [os.environ.get("SLURMFLASH_CONFIG")]), *files]
-
-
 def check_module(script: "Command", config: "Config") -> None:
     """Only the top-level package, as looking any deeper would run it."""
     slurm, name = config.slurm, script.target
     if script.kind != "module" or slurm.wrapper or slurm.python or "--container" in " ".join(slurm.srun_args):
         return  # a container has modules of its own
+    if "PYTHONPATH" in config.worker.env:
+        return
     sys.path.insert(0, os.getcwd())
     try:
         found = name.partition(".")[0] and importlib.util.find_spec(name.partition(".")[0])

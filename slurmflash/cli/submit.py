@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from slurmflash.cli.common import Commands, command
+from slurmflash.cli.common import Commands, command, with_site_file
 from slurmflash.errors import SlurmflashError, UsageError
 
 if TYPE_CHECKING:
@@ -49,7 +49,8 @@ def sort_words(words: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    from slurmflash.cli.run import check_module, with_site_file
+    from slurmflash.check.node import settled
+    from slurmflash.cli.run import check_module
     from slurmflash.config.bounds import bounds
     from slurmflash.config.load import load
     from slurmflash.proc.command import parse
@@ -64,7 +65,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     if not os.path.isdir(folder := option(options, "--chdir", "-D") or "."):
         raise UsageError(f"--chdir: there is no folder {folder}")
     with contextlib.chdir(folder):
-        config = load(settings, files=with_site_file(files))
+        config = settled(load(settings, files=with_site_file(files)))
         script = parse(arguments.script, settings)
         check_module(script, config)
         if script.kind == "script" and not config.slurm.python:  # whose grammar may be another
@@ -117,8 +118,12 @@ def _exclusions(config: "Config", options: Sequence[str], size: int) -> tuple[st
     except SlurmflashError as error:
         say(f"warning: no node is excluded: {error}")
         return ()
-    usable -= set(expand_hosts(option(options, "--exclude", "-x")))
-    excluded = affordable(reasons, usable, expand_hosts(option(options, "--nodelist", "-w")), size)
+    try:
+        usable -= set(expand_hosts(option(options, "--exclude", "-x")))
+        required = expand_hosts(option(options, "--nodelist", "-w"))
+    except ValueError:
+        raise UsageError("--exclude and --nodelist take host lists such as n[1-4],gpu7") from None
+    excluded = affordable(reasons, usable, required, size)
     for name in sorted(usable & reasons.keys()):
         verb = "excluding" if name in excluded else "warning: the job cannot do without"
         say(f"{verb} {name} ({reasons[name]})")

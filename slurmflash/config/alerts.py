@@ -9,7 +9,9 @@ HOOK_EVENTS = ("failure", "exclusion", "finish")
 
 @dataclass(kw_only=True)
 class Metrics:
-    dir: str = setting("", "The folder of node_exporter's textfile collector. Each agent keeps one file there.")
+    dir: str = setting(
+        "", "The folder of node_exporter's textfile collector. Each agent keeps one file there.", local=True
+    )
     every: float = duration(15, "The time between updates of that file.")
 
 

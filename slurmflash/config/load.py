@@ -108,7 +108,8 @@ def _check(config: Config) -> None:
         raise UsageError(f"ckpt.storage=s3, but ckpt.dir is the folder {ckpt.dir}; leave one of them out")
     if ckpt.s3.bucket and not ckpt.dir.startswith("s3://"):
         raise UsageError("ckpt.s3.bucket is set, but checkpoints would go to a folder: add ckpt.storage=s3")
-    ckpt.shm_dir = os.path.abspath(ckpt.shm_dir)
+    if not ckpt.shm_dir:
+        raise UsageError("ckpt.shm_dir must name a folder")
     parse_ranks(config.log.ranks)
     if unknown := [name for name in config.hook.events if name not in HOOK_EVENTS]:
         raise UsageError(f"hook.events must be some of {', '.join(HOOK_EVENTS)}, not {unknown[0]!r}")

@@ -69,7 +69,9 @@ class Worker:
     )
     env: dict[str, str] = setting({}, "Variables for the workers: `worker.env.NCCL_DEBUG=INFO`.")
     accelerate_config: str = setting(
-        "", "A YAML file of `accelerate config`. The workers get the variables that `accelerate launch` makes of it."
+        "",
+        "A YAML file of `accelerate config`. The workers get the variables that `accelerate launch` makes of it.",
+        local=True,
     )
     fatal_exit_codes: list[int] = setting([], "Exit statuses of a worker that end the job at once, such as `[42]`.")
     bind_numa: bool = setting(False, "Bind each worker to the CPUs of its GPU's NUMA node.")
@@ -95,6 +97,7 @@ class Log:
         "",
         "The folder for log files. Default: `<run.dir>/logs`. With `run.dir` on S3, a temporary folder "
         "whose files are uploaded after each attempt.",
+        local=True,
     )
 
 

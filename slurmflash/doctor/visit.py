@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import socket
 import threading
 
 from slurmflash.config.schema import Config
@@ -13,7 +12,7 @@ from slurmflash.doctor.meeting import Meeting
 from slurmflash.errors import SlurmflashError
 from slurmflash.net import address
 from slurmflash.report.words import host_list
-from slurmflash.slurm.allocation import Allocation
+from slurmflash.slurm.allocation import Allocation, node_name
 from slurmflash.store import open_store
 from slurmflash.store.probe import probe
 from slurmflash.store.records import encode, printable
@@ -26,7 +25,7 @@ class Visit:
     def __init__(self, config: Config, allocation: Allocation | None, state: int, wait: float) -> None:
         """`state` is the bytes that a node saves, or 0."""
         self._config, self._state, self._wait = config, state, wait
-        self._me = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        self._me = node_name()
         self._names: tuple[str, ...] = (self._me,)
         self._folder = f".doctor-{secrets.token_hex(4)}"
         if allocation and allocation.step and self._me in allocation.step_nodes:

@@ -1,10 +1,12 @@
 """Answers calls, with a thread for each connection."""
 
 import contextlib
+import errno
 import hmac
 import secrets
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from slurmflash.store.records import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 _HANDSHAKE_S = 10
+_SHORTAGE_S = 0.05
 
 
 def remote(method: F) -> F:
@@ -61,10 +64,11 @@ class Server:
         while True:
             try:
                 connection, _ = self._listener.accept()
-            except ConnectionAbortedError:
+            except OSError as error:
+                if error.errno in (errno.EBADF, errno.EINVAL):  # it was closed
+                    return
+                time.sleep(_SHORTAGE_S)  # as of descriptors, which passes
                 continue
-            except OSError:
-                return
             threading.Thread(target=self._serve, args=(connection,), name="serve", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:

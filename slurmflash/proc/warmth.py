@@ -41,10 +41,10 @@ def warm_up(preload: Sequence[str], script: str) -> str:
         for name in _WHERE_PRESENT:
             with contextlib.suppress(ImportError):
                 importlib.import_module(name)
-        sys.path.insert(0, os.path.dirname(os.path.realpath(script)) if script else os.getcwd())
+        sys.path.insert(0, folder := os.path.dirname(os.path.realpath(script)) if script else os.getcwd())
         for name in preload:
             importlib.import_module(name)
-        del sys.path[0]
+        sys.path.remove(folder)  # a module may have put its own before it
     except (Exception, SystemExit) as error:  # noqa: BLE001 (importing runs anyone's code)
         return f"importing {name} failed: {error!r}"
     finally:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Collection
 
 from slurmflash.errors import SlurmflashError, Status, UsageError
 from slurmflash.rendezvous import rules
-from slurmflash.rendezvous.driver import newest_state, propose
-from slurmflash.rendezvous.records import BEATS, MARKS, Cause, Mark, Outcome, Phase, State
+from slurmflash.rendezvous.driver import newest_state, propose, standing_by
+from slurmflash.rendezvous.records import BEATS, Cause, Outcome, Phase, State
 from slurmflash.store import Store
 
 _POLL_S = 0.2
@@ -26,7 +26,7 @@ def scale(
         if name not in here and name not in state.barred:
             raise UsageError(f"the job has no node {name}; it has {', '.join(sorted(here, key=rules.natural))}")
     barred = {name: why for name, why in state.barred.items() if name not in undrain}
-    barred |= dict.fromkeys(drain, "drained by hand")
+    barred |= dict.fromkeys(drain, rules.BY_HAND)
     if size is not None and (size < 1 or size % policy.unit):
         raise UsageError(f"the number of nodes must be a positive multiple of nodes.unit ({policy.unit}), not {size}")
     if size is not None and size < policy.least:
@@ -49,9 +49,8 @@ def request(store: Store, change: Callable[[State, set[str]], State]) -> State:
         if state.outcome:
             verb = "has ended" if state.phase is Phase.CLOSED else "is already ending"
             raise SlurmflashError(f"the job in {store.root} {verb}: {state.outcome.text}")
-        waiting = [name for name in store.list(f"{MARKS}/{state.generation}") if name.endswith(f".{Mark.WAITING}")]
         here = {member.name for member in (*state.members, *state.spares)}
-        return change(state, here | {name.rpartition("@")[0] for name in waiting})
+        return change(state, here | set(standing_by(store, state).values()))
 
     return propose(store, checked)
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.log import Log
-from slurmflash.rendezvous.records import Member, Phase, State
+from slurmflash.rendezvous.records import MARKS, Mark, Member, Phase, State
 from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Request, Ring, Steps, Warn
 from slurmflash.store import Store
 
@@ -133,6 +133,12 @@ class Driver:
 
 def newest_state(store: Store) -> State | None:
     return Executor(store, lambda text: None).run(Log().look())
+
+
+def standing_by(store: Store, state: State) -> dict[str, str]:
+    """The id and name of each agent that has asked for a seat in this generation. It may have died since."""
+    marks = (name.rpartition(".") for name in store.list(f"{MARKS}/{state.generation}"))
+    return {agent: agent.rpartition("@")[0] for agent, _, mark in marks if mark == Mark.WAITING}
 
 
 def propose(store: Store, change: Callable[[State | None], State]) -> State:

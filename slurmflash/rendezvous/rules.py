@@ -24,7 +24,8 @@ from slurmflash.rendezvous.records import (
 )
 
 _SPARE_TICKS = 3  # a live spare has looked at the log and joined by then
-_STRAGGLER = "straggler"  # how the reason begins for which a node that is only slow is barred
+SLOW = ("straggler", "slow: ")  # how the reason begins if a node is barred, by a vote or a check, only as slow
+BY_HAND = "drained by hand"
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def conclude(state: State, roll: Roll) -> State | None:
     if _more_are_due(state, roll, len(present), size):
         return None
     needed = min(policy.least, state.target)
-    slow = [m for m in everyone if not present[m.name].leaving and state.barred.get(m.name, "").startswith(_STRAGGLER)]
+    slow = [m for m in everyone if not present[m.name].leaving and state.barred.get(m.name, "").startswith(SLOW)]
     if size < needed <= size_for(state, len(able) + len(slow)):  # a slow node is better than none
         while size < needed:
             able.append(back := slow.pop(0))

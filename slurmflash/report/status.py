@@ -4,8 +4,8 @@ import time
 from dataclasses import dataclass, field
 
 from slurmflash.errors import Status, StoreError, UsageError
-from slurmflash.rendezvous.driver import newest_state
-from slurmflash.rendezvous.records import BEATS, MARKS, Mark, Phase, Policy, State
+from slurmflash.rendezvous.driver import newest_state, standing_by
+from slurmflash.rendezvous.records import BEATS, Phase, Policy, State
 from slurmflash.rendezvous.rules import natural
 from slurmflash.report import incidents
 from slurmflash.report.goodput import Ledger
@@ -129,8 +129,7 @@ class Run:
         return "waiting", f"for its nodes to meet, after: {state.cause.text}"
 
     def _spares(self, state: State) -> list[str]:
-        marks = [name.rpartition(".") for name in self.store.list(f"{MARKS}/{state.generation}")]
-        names = {agent.rpartition("@")[0] for agent, _, mark in marks if mark == Mark.WAITING}
+        names = set(standing_by(self.store, state).values())
         return sorted((names | {spare.name for spare in state.spares}) - {*state.seats, *state.barred}, key=natural)
 
     def _add_progress(self, standing: Standing) -> None:

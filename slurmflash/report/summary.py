@@ -28,7 +28,7 @@ class Check:
     passed: bool
     summary: str
     findings: dict[str, str]  # of the nodes that are not ok
-    table: str  # all nodes' figures; only in the newest check
+    table: str  # all nodes' figures; only in the widest check
 
 
 @dataclass

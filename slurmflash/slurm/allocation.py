@@ -2,7 +2,9 @@
 
 import getpass
 import itertools
+import os
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -51,6 +53,10 @@ class Allocation:
     @property
     def owner(self) -> str:
         return f"Slurm job {self.label} of {user()}"
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def user() -> str:

@@ -121,6 +121,12 @@ class Slurm:
         which = f"--partition={partition}" if partition else "--all"
         return set(self.call("sinfo", "--noheader", "--Node", "--format=%N", which).split())
 
+    def requeue(self, label: str) -> None:
+        self.call("scontrol", "requeue", label)
+
+    def cancel(self, label: str) -> None:
+        self.call("scancel", label)
+
     def exclude(self, label: str, nodes: Collection[str]) -> None:
         """Slurm allows it only while the job is pending."""
         self.call("scontrol", "update", f"JobId={label}", f"ExcNodeList={','.join(sorted(nodes))}")

@@ -1,12 +1,15 @@
 """One job step for each node. A single step over all nodes would die with any one of them."""
 
 import contextlib
+import re
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
+from slurmflash.bundled import module_command
+from slurmflash.config.slurm import Slurm
 from slurmflash.errors import UsageError
 from slurmflash.slurm.allocation import Allocation
 
@@ -46,11 +49,22 @@ def step_commands(allocation: Allocation, extra: Sequence[str]) -> dict[str, lis
     }
 
 
+def module_on_node(settings: Slurm, module: str) -> list[str]:
+    """The words that run one of our modules in a step: inside the wrapper, and with the nodes' Python."""
+    python, *words = module_command(module)
+    return [*settings.wrapper, settings.python or python, *words]
+
+
 def step_environment(env: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in env.items() if name not in _WHOLE_JOB}
 
 
-def batch_script() -> str:
+def batch_script_lacks(option: str) -> bool:
+    """`option` is a pattern. False if the script cannot be found."""
+    return bool(script := _batch_script()) and not re.search(rf"^#SBATCH\b.*\s({option})", script, re.MULTILINE)
+
+
+def _batch_script() -> str:
     """The text of the script that runs this process, if it can be found. Slurm shows few of a job's options."""
     with contextlib.suppress(psutil.Error, OSError):
         for process in psutil.Process().parents():

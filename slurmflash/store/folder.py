@@ -107,11 +107,7 @@ class FolderStore(Store):
         return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
     def modified(self, key: str) -> float | None:
-        def look(path: str) -> float:
-            with open(path, "rb") as file:  # opening makes NFS ask the server
-                return os.fstat(file.fileno()).st_mtime
-
-        return self._retried("read", key, lambda: self._found(key, look))
+        return self._retried("read", key, lambda: self._found(key, lambda path: _stat(path).st_mtime))
 
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
         def request() -> bool:
@@ -137,11 +133,7 @@ class FolderStore(Store):
         return self._retried("read", key, lambda: self._found(key, lambda path: _read(path, start, length)))
 
     def size(self, key: str) -> int | None:
-        def measure(path: str) -> int:
-            with open(path, "rb") as file:  # on NFS, only opening it is sure to ask the server
-                return os.fstat(file.fileno()).st_size
-
-        return self._retried("read", key, lambda: self._found(key, measure))
+        return self._retried("read", key, lambda: self._found(key, lambda path: _stat(path).st_size))
 
     def scan(self, key: str, size: int) -> Iterator[bytes | memoryview]:
         if size < _DIRECT_FROM:
@@ -295,6 +287,11 @@ def _make_folder(path: str) -> None:
     with contextlib.suppress(FileExistsError):
         os.mkdir(path)
         _sync_folder(os.path.dirname(path))
+
+
+def _stat(path: str) -> os.stat_result:
+    with open(path, "rb") as file:  # on NFS, only opening it is sure to ask the server
+        return os.fstat(file.fileno())
 
 
 def _sync_folder(path: str) -> None:

@@ -1,4 +1,4 @@
-"""Removes a folder that a command has made for itself."""
+"""Removes a folder that slurmflash has made for its own use."""
 
 from slurmflash.store.base import FOLDER, Store
 

@@ -2,7 +2,8 @@
 
 The rules:
 
-- A job hangs only if no rank makes progress. A rank inside a phase has that phase's timeout.
+- A job hangs only if no rank makes progress. A rank inside a phase has that phase's timeout, except
+  that a wait for a checkpoint is no excuse while a rank is stopped.
 - Without `hang.timeout`, being quiet is not enough: it may be compiling, evaluating or waiting for storage.
   It takes proof that the job cannot go on, which is a stopped rank, or every rank inside a collective.
 - A rank whose progress cannot be seen may be working.
@@ -11,6 +12,8 @@ The rules:
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+
+from msgspec.structs import replace
 
 from slurmflash.config.watch import Hang
 from slurmflash.watch.records import Rank
@@ -25,8 +28,11 @@ def time_left(ranks: Sequence[Rank], settings: Hang) -> float:
     limit = settings.timeout or math.inf
     if not any(rank.steps or rank.saved is not None for rank in ranks):
         limit = settings.start_timeout or max(_START_FACTOR * limit, _SHORTEST_START_S)
-    if any(rank.state == "stopped" for rank in live) or all(rank.waiting for rank in live):
-        limit = min(limit, settings.timeout or settings.look_after)
+    stopped = any(rank.state == "stopped" for rank in live)
+    if stopped:  # a wait for the other savers will not end
+        live = [replace(rank, phase="") if rank.phase == "checkpoint" else rank for rank in live]
+    if stopped or all(rank.waiting for rank in live):
+        limit = min(limit, settings.timeout or math.inf, settings.look_after)
     limit = min([limit, *(rank.allowance for rank in live if rank.allowance and overdue(rank))])
     return max((_patience(rank, limit) - rank.quiet for rank in live), default=math.inf)
 

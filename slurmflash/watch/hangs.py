@@ -1,8 +1,8 @@
 """A node's part in finding hangs. At rest it makes one request to the store per tick.
 
 Every node answers requests for stacks. The first node judges the answers, since a job hangs only if that node's
-ranks are quiet too. It asks when they are; any node asks when a phase of its own has run out. Without an answer
-from every node there is no verdict.
+ranks are quiet too. It asks when they are; any node asks when a phase of its own has run out, or a rank of its own is
+stopped. Without an answer from every node there is no verdict.
 """
 
 import math
@@ -89,6 +89,8 @@ class HangWatcher:
             return False
         waited = time.monotonic() - self._surveyed
         if any(diagnosis.overdue(rank) and waited >= (rank.allowance or 0) / 2 for rank in ranks):
+            return True
+        if waited >= self._look_after and any(r.state == "stopped" and r.quiet >= self._look_after for r in ranks):
             return True
         return self._judges and waited >= self._pause and diagnosis.quiet_for(ranks) >= self._look_after
 

@@ -9,7 +9,8 @@ import time
 from slurmflash.config.watch import Straggler
 from slurmflash.errors import DamagedError, NewerFormatError, StoreError
 from slurmflash.rendezvous.core import Wish
-from slurmflash.rendezvous.records import BEATS, MARKS, Cause, Mark, Phase
+from slurmflash.rendezvous.driver import standing_by
+from slurmflash.rendezvous.records import BEATS, Cause, Phase
 from slurmflash.rendezvous.rules import size_for
 from slurmflash.store.records import decode, encode
 from slurmflash.watch import votes
@@ -105,9 +106,8 @@ class StragglerWatcher:
     def _live_spares(self) -> int:
         """Nobody watches a spare while it stands by, so its mark may have outlived it."""
         state, store = self._post.state, self._post.store
-        marks = [name.rpartition(".") for name in store.list(f"{MARKS}/{state.generation}")]
-        ids = [agent for agent, _, mark in marks if mark == Mark.WAITING]
-        before = {agent: store.get(f"{BEATS}/{agent}") for agent in ids if agent.rpartition("@")[0] not in state.barred}
+        ids = [agent for agent, name in standing_by(store, state).items() if name not in state.barred]
+        before = {agent: store.get(f"{BEATS}/{agent}") for agent in ids}
         if before:
             self._post.ended.wait(_SPARE_TICKS * state.policy.tick)
         return sum(store.get(f"{BEATS}/{agent}") != beat for agent, beat in before.items())

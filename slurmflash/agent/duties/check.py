@@ -4,6 +4,7 @@ A joint check belongs to one generation, and is abandoned with it. A node that h
 late spare, checks itself alone. If it fails, it disturbs nobody until it is given a seat, which it then refuses.
 """
 
+import contextlib
 import threading
 import time
 from dataclasses import dataclass, field
@@ -16,13 +17,15 @@ from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.check import output, policy
 from slurmflash.check.node import NodeCheck, settled
-from slurmflash.check.records import Verdict
+from slurmflash.check.records import CHECKS, Verdict
 from slurmflash.check.rounds import Abandoned, Roster
 from slurmflash.errors import SlurmflashError, Status
 from slurmflash.rendezvous.core import Wish
 from slurmflash.rendezvous.records import Cause, Outcome, State
+from slurmflash.store.scratch import remove_tree
 
 _CLOSE_S = 3
+_KEPT = 2  # folders of earlier checks
 
 
 @dataclass
@@ -30,6 +33,7 @@ class _Run:
     """A check on its thread."""
 
     check: NodeCheck
+    id: str
     joint: bool
     speaks: bool  # this node gives the warnings for all
     ended: threading.Event = field(default_factory=threading.Event)
@@ -101,7 +105,7 @@ class Checking(Duty):
         dead_after = config.rdzv.dead_after  # each has just answered the rendezvous, so none is long in coming
         roster = Roster(id=check_id, names=names, count=len(names), wait=dead_after, dead_after=dead_after)
         check = NodeCheck(config, roster, node.me.name, node.me.address, node.spawner())
-        self._running, self._verdict = _Run(check, joint=bool(why), speaks=names[0] == node.me.name), None
+        self._running, self._verdict = _Run(check, check_id, joint=bool(why), speaks=names[0] == node.me.name), None
         if why:
             text = f"checking {len(names)} node{'s' * (len(names) > 1)} {why}"
             node.console.say(text, show=self._running.speaks or not self._shared_console)
@@ -124,6 +128,16 @@ class Checking(Duty):
             self._warn(f"{'check.out was not written' if run.verdict else 'the check is given up'}: {error}")
         run.ended.set()
         self._node.wake()
+        if run.verdict and run.speaks:
+            with contextlib.suppress(SlurmflashError):
+                self._prune(run)
+
+    def _prune(self, run: _Run) -> None:
+        """The events and the history keep the verdicts."""
+        store, series = self._node.store, "generation-" if run.joint else f"alone-{self._node.me.name}@"
+        earlier = [name for name in store.list(CHECKS) if name.startswith(series) and name != run.id]
+        for name in sorted(earlier, key=lambda name: (len(name), name))[:-_KEPT]:
+            remove_tree(store, f"{CHECKS}/{name}")
 
     def _conclude(self, state: State, run: _Run) -> None:
         me = self._node.me
