@@ -145,7 +145,7 @@ def test_a_hook_that_fails_or_hangs_and_a_metrics_folder_that_is_missing_only_wa
     job = machine.run(*settings, "--", "sh", "-c", "[ $SLURMFLASH_ATTEMPT = 1 ]").wait()
     assert job.find("hook.command for the failure event ended with status 7: no route")
     assert job.find(r"hook.command for the finish event was killed after 1 s \(hook.timeout\)")
-    assert len(job.find(r"cannot write nowhere/\S+ \(metrics.dir\): No such file")) == 1
+    assert len(job.find(r"cannot write \S+/nowhere/\S+ \(metrics.dir\): No such file")) == 1
 
 
 def test_node_exporter_serves_the_metrics(troubled):
