@@ -70,16 +70,18 @@ def test_one_job_outlives_a_kill_a_lost_node_preemption_and_a_time_limit(cluster
     job = submit(cluster, "-N4 -t 60", *settings, "--", *gate.script, *example, folder=folder)
     job.run_dir = str(folder / f"runs/gated-{job.id}")
     job.expect(r"attempt 0 of run \w+ holds at 3")
-    kill_on(cluster, "n3", job.worker_pid(2))
+    first, second, third, spare = expand_hosts(job.field("NodeList"))  # Slurm chooses four of the five
+    assert job.find(f"attempt 0: 3 ranks on {first}, {second}, {third}"), job.console
+    kill_on(cluster, third, job.worker_pid(2))
     job.expect(r"attempt 1 of run \w+ holds at 3")
     gate.move(7)
     job.expect("holds at 7")
-    cluster.kill("n2")
-    job.expect("lost n2; attempt 2: 3 ranks on n1, n4, n3")
+    cluster.kill(second)
+    job.expect(f"lost {second}; attempt 2: 3 ranks on {first}, {spare}, {third}")
     job.expect(r"attempt 2 of run \w+ holds at 7")
     gate.move(11)
     job.expect("holds at 11")
-    until(lambda: "down" in cluster.states()["n2"], "Slurm to miss n2")
+    until(lambda: "down" in cluster.states()[second], f"Slurm to miss {second}")
 
     cluster.command("sbatch", "-p", "urgent", "-N3", "--exclusive", "-o", os.devnull, "--wrap", "true")
     job.expect(rf"job {job.id} is requeued \(by Slurm\)")
