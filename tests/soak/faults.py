@@ -170,6 +170,9 @@ class Subject:
         self.wait_for(lambda: self.state.launch != state.launch, "the job to come back from preemption")
 
     def limit(self, state):
+        if len(self.allocated()) < len(self.cluster.names):
+            self.preempt(state)  # Slurm 22.05 refuses to update a job that has lost a node, until it is requeued
+            self.trains(state.attempt)
         restarts, job = self.job.field("Restarts"), f"JobId={self.job.id}"
         hours, minutes, _ = map(int, self.job.field("RunTime").split(":"))
         self.cluster.command("scontrol", "update", job, f"TimeLimit={60 * hours + minutes + 9}")  # within the margin
