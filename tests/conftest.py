@@ -114,12 +114,13 @@ def whole_cluster():
 
 
 @pytest.fixture
-def cluster(whole_cluster):
+def cluster(whole_cluster, pytestconfig):
     """Five idle nodes, n1 to n5, whose shared folder caches like NFS."""
     whole_cluster.reset()
     earlier = set(whole_cluster.shared.iterdir())
     yield whole_cluster
-    for folder in set(whole_cluster.shared.iterdir()) - earlier:  # pytest shows this if the test has failed
+    captured = pytestconfig.getoption("capture") != "no"  # then pytest shows this only if the test has failed
+    for folder in set(whole_cluster.shared.iterdir()) - earlier if captured else ():
         for output in folder.glob("slurm-*.out"):
             print(f"{output.name}:\n{output.read_text(errors='replace')[-8000:]}")
     whole_cluster.command("scancel", "--user=root")

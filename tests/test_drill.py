@@ -2,14 +2,20 @@
 
 import json
 import sys
+from argparse import Namespace
+from collections import OrderedDict
 
 import pytest
+import torch
 from harness import EXAMPLE, SLURMFLASH
 from harness.faults import small_example
 
+from slurmflash.ckpt.documents import torch_file
+from slurmflash.ckpt.native import NativeCheckpointer
+from slurmflash.ckpt.writer import Wanted
 from slurmflash.cli.main import main
 from slurmflash.drill import telling
-from slurmflash.drill.compare import differences
+from slurmflash.drill.compare import differences, fingerprints
 from slurmflash.drill.course import Verdict
 from slurmflash.drill.plan import FEWEST_SAVES, marks
 
@@ -48,6 +54,22 @@ def test_a_frameworks_example_passes(machine, name):
     script = [EXAMPLE.with_name(f"train_{name}.py"), "--steps=50", "--memory-steps=1"]
     words = [f"ckpt.shm_dir={machine.shm}", "nodes.local=1", "hang.look_after=5", "--saves=5"]
     assert machine.start(*SLURMFLASH, "drill", *words, "--", *script).wait(timeout=400).find("drill passed")
+
+
+def test_a_frameworks_files_are_compared_by_their_values(tmp_path, shm):
+    def prints(name, rate, weight, word):
+        state = {"a": "same", "b": word, "optim": Namespace(lr=rate, seen={1, 2}), "model": OrderedDict(w=weight)}
+        with NativeCheckpointer(tmp_path / name, shm_dir=shm) as ckpt:
+            ckpt.write(1, Wanted(True), files={"last.ckpt": torch_file(state)})
+        return fingerprints(str(tmp_path / name), 1)
+
+    calm = prints("calm", 0.1, torch.ones(3), "same")
+    assert not differences(calm, prints("resumed", 0.1, torch.ones(3), "".join(["sa", "me"])))
+    found = differences(calm, prints("wrong", 0.2, torch.zeros(3), "same"))
+    assert [(it.key, it.values) for it in found] == [
+        ("last.ckpt.optim.__dict__.lr", ("0.1", "0.2")),
+        ("last.ckpt.model.w", None),
+    ]
 
 
 def test_what_undisturbed_runs_disagree_on_is_unclear_and_values_come_before_tensors():

@@ -19,7 +19,6 @@ from slurmflash.errors import StateError
 from slurmflash.snapshot import torchfile
 from slurmflash.snapshot.model import File, aligned
 
-TORCH = ".pt"
 _SAFETENSORS = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -66,7 +65,7 @@ def torch_file(value: Any, protocol: int = 2) -> Document:
     between, starts = torchfile.archive([*torchfile.heading(pickled.getvalue()), *members])
     ends = [0, *(start + tensor.numel() for start, tensor in zip(starts, data, strict=True))]
     framing, tensors = list(zip(ends, between, strict=True)), list(zip(starts, data, strict=True))
-    return Document(ends[-1] + len(between[-1]), framing, tensors, TORCH)
+    return Document(ends[-1] + len(between[-1]), framing, tensors, torchfile.TORCH)
 
 
 def safetensors_head(

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any, cast
 
-from slurmflash.ckpt.documents import TORCH
 from slurmflash.errors import DamagedError
+from slurmflash.snapshot.torchfile import TORCH
 from slurmflash.store import FOLDER, Store
 
 _CHUNK = 1 << 30  # Linux writes less than 2 GiB at a time

@@ -13,7 +13,7 @@ from typing import Any
 
 from slurmflash import progress
 from slurmflash.ckpt.checkpointer import Checkpointer, Resumed
-from slurmflash.ckpt.documents import TORCH, Document
+from slurmflash.ckpt.documents import Document
 from slurmflash.ckpt.files import Files, stored
 from slurmflash.ckpt.reader import Reader
 from slurmflash.ckpt.restore import Restore
@@ -24,6 +24,7 @@ from slurmflash.ckpt.writer import Wanted
 from slurmflash.errors import CheckpointError, StateError, UsageError
 from slurmflash.snapshot import showing
 from slurmflash.snapshot.model import INSIDE, Shown
+from slurmflash.snapshot.torchfile import TORCH
 from slurmflash.store import Store, open_store
 
 _EVERY_S = 30

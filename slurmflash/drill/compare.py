@@ -9,8 +9,10 @@ from typing import Any
 
 import xxhash
 
+from slurmflash.drill import pickles
 from slurmflash.errors import CheckpointError
 from slurmflash.snapshot import catalog, index
+from slurmflash.snapshot.torchfile import TORCH
 from slurmflash.store import Store, open_store
 
 _CHUNK = 16 << 20
@@ -34,7 +36,10 @@ def fingerprints(folder: str, step: int) -> Prints:
     for file in commit.files:
         key = f"{commit.path}/{file.name}"
         if file.path:
-            found[file.path][file.rank] = f"#{file.checksum}"
+            pickled = file.name.endswith(TORCH)
+            inside = pickled and pickles.leaves(partial(store.get, key), file.size, partial(_checksum, store, key))
+            for name, value in inside or [("", f"#{file.checksum}")]:
+                found[file.path + name][file.rank] = value
         elif file.name == index.index_name(file.rank):
             tree = index.read_index(store.get(key), store.url(key))
             for name, value in _leaves(tree["state"], ""):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+TORCH = ".pt"  # how the name of such a file ends in a snapshot
 _ALIGNMENT = 64
 _IN_EXTRA = 0xFFFFFFFF
 
