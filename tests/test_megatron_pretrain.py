@@ -50,7 +50,7 @@ def test_it_resumes_from_memory_from_storage_and_without_slurmflash(machine, lay
     calm = history(run("stock", "--save=calm"))
     assert len(calm) == 6
     killed = run("3", "--save=ckpt", "--exit-interval=4")
-    assert killed.find("SIGKILL") and killed.find(r"resumed at step (\d) from (?:\S+ )*memory") == ["3"]
+    assert killed.find("killing the last rank") and killed.find(r"resumed at step (\d) from (?:\S+ )*memory") == ["3"]
     assert history(killed) == calm[:4]
 
     until(lambda: not list(machine.shm.iterdir()), "the memory to be cleared")
@@ -77,14 +77,14 @@ def test_a_restart_of_a_fine_tuning_resumes_it_from_s3(machine, bucket, s3_serve
     tuning = ["--load=base", "--finetune", "--no-load-optim", "--no-load-rng"]
     calm = history(pretrain(machine, "stock", "--save=calm", *tuning).wait())
     killed = pretrain(machine, "3", "--save=unused", *tuning, settings=[f"ckpt.dir=s3://{bucket}/run"]).wait()
-    assert killed.find("SIGKILL") and history(killed) == calm and len(calm) == 6
+    assert killed.find("killing the last rank") and history(killed) == calm and len(calm) == 6
     assert s3_server.fs.cat(f"{bucket}/run/{TRACKER}") == b"6"
     assert not list(machine.folder.glob("unused/*"))
 
 
 def test_a_stop_commits_the_step_reached(machine):
     job = pretrain(machine, "flash", "--save=ckpt", "--train-iters=99999", "--save-interval=99999")
-    job.expect("after 3 weights")
+    job.expect("after 4 weights")  # which follows the save of step 3
     job.process.terminate()
     job.wait(3)
     assert int((machine.folder / "ckpt" / TRACKER).read_text()) >= 3

@@ -31,6 +31,7 @@ def after_step(model, optimizer, scheduler, iteration, *arguments, **options):
     leave = real(model, optimizer, scheduler, iteration, *arguments, **options)
     dist.barrier()
     if (mode, attempt, dist.get_rank()) == (str(iteration), 0, dist.get_world_size() - 1):
+        print("killing the last rank", flush=True)  # torchrun may report only what that does to another
         os.kill(os.getpid(), signal.SIGKILL)
     return leave
 
