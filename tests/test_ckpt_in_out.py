@@ -1,6 +1,7 @@
 """`init_from`, `ckpt verify` and `ckpt export`."""
 
 import argparse
+import io
 import json
 import pickle
 import warnings
@@ -16,6 +17,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from slurmflash import CheckpointError, StateError
 from slurmflash.ckpt import export
+from slurmflash.ckpt.formats import _MetadataUnpickler
 from slurmflash.cli import ckpt as commands
 from slurmflash.errors import DamagedError, UsageError
 
@@ -97,6 +99,16 @@ def test_init_from_s3(node, tmp_path, kind, s3_server, bucket):
         ckpt.load(state, init_from=f"s3://{bucket}/{path.relative_to(tmp_path)}", init_skip=["optim"])
     same(state["model"].state_dict(), source["model"].state_dict())
     assert not state["optim"].state
+
+
+def test_dcp_metadata_may_name_an_enums_member_but_no_other_attribute():
+    def load(owner, name):
+        pickled = f"cbuiltins\ngetattr\n(ctorch.distributed.checkpoint.metadata\n{owner}\nV{name}\ntR."
+        return _MetadataUnpickler(io.BytesIO(b"\x80\x04" + pickled.encode())).load()
+
+    assert load("_MEM_FORMAT_ENCODING", "TORCH_CONTIGUOUS_FORMAT").value == 0
+    with pytest.raises(pickle.UnpicklingError, match="getattr"):
+        load("Metadata", "__init__")
 
 
 def test_a_bad_init_from_is_named_and_changes_nothing(node, tmp_path):

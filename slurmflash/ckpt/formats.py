@@ -1,6 +1,7 @@
 """Opens the checkpoints of other tools: plain DCP, safetensors and `torch.save`. None of their code is run."""
 
 import contextlib
+import enum
 import io
 import json
 import os
@@ -122,8 +123,16 @@ def _torch_file(path: str, where: str, allow_pickle: bool) -> Any:
     return map_leaves(state, lambda leaf: Lazy.of(where, leaf) if isinstance(leaf, torch.Tensor) else leaf)
 
 
+def _member(kind: Any, name: str) -> Any:
+    if not isinstance(kind, enum.EnumType):
+        raise pickle.UnpicklingError("it refers to builtins.getattr")
+    return kind[name]
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # how some versions of Python 3.11 pickle an enum's member
+            return _member
         if module in _IN_METADATA and re.fullmatch(_IN_METADATA[module], name):
             found = super().find_class(module, name)
             own = found is torch.Size or isinstance(found, torch.dtype)
