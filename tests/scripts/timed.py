@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import torch
@@ -30,7 +31,12 @@ def strike(what):
     print(f"last words before {what} {NASTY}", flush=True)
     if what == "raise":
         raise ValueError(f"bad sample {NASTY}")
-    if what == "agent":
+    if what == "agent":  # output that it has not yet written dies with it
+        log = Path(os.environ["SLURMFLASH_RUN_DIR"], f"logs/attempt-{attempt}/rank-{rank}.log")
+        deadline = time.monotonic() + 30
+        while not (log.exists() and "last words" in log.read_text()):
+            assert time.monotonic() < deadline, f"waited 30 s for the last words to reach {log}"
+            time.sleep(0.01)
         next(parent for parent in psutil.Process().parents() if "slurmflash.agent" in parent.cmdline()).kill()
         time.sleep(600)
     os.kill(os.getpid(), getattr(signal, what))
