@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,7 @@ def one_case(folder: str, count: int, size: int) -> dict[str, str]:
     with tempfile.TemporaryDirectory(dir="/dev/shm") as shm:
         with Checkpointer(folder, shm_dir=shm) as ckpt:
             seconds = {"first save": timed(lambda: ckpt.save(1, state))}
+            until(lambda: all(thread.name != "slurmflash-prepare" for thread in threading.enumerate()), "the slots")
             seconds["steady save"] = min(timed(lambda: ckpt.save(1, state)) for _ in range(5))
             seconds["persist"] = timed(lambda: (ckpt.save(2, state, persist=True), ckpt.wait()))
             (saver,) = psutil.Process().children()
