@@ -49,7 +49,6 @@ def sort_words(words: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    from slurmflash.check.node import settled
     from slurmflash.cli.run import check_module
     from slurmflash.config.bounds import bounds
     from slurmflash.config.load import load
@@ -65,7 +64,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     if not os.path.isdir(folder := option(options, "--chdir", "-D") or "."):
         raise UsageError(f"--chdir: there is no folder {folder}")
     with contextlib.chdir(folder):
-        config = settled(load(settings, files=with_site_file(files)))
+        config = load(settings, files=with_site_file(files))
         script = parse(arguments.script, settings)
         check_module(script, config)
         if script.kind == "script" and not config.slurm.python:  # whose grammar may be another
