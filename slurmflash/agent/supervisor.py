@@ -71,9 +71,9 @@ class Supervisor:
     @property
     def _only_spares_run(self) -> bool:
         state = self.state
-        if not (state and state.training and all(member.name in self._prefixes for member in state.members)):
+        if not (state and state.training):
             return False
-        return not any(member.name in self._running for member in state.members)
+        return all(member.name in self._prefixes and member.name not in self._running for member in state.members)
 
     @property
     def _prefixes_are_steps(self) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import io
 import os
 import tempfile
 from collections.abc import Callable, Collection, Iterator
@@ -12,6 +11,7 @@ from typing import IO, Any, cast
 from slurmflash.errors import DamagedError
 from slurmflash.snapshot.torchfile import TORCH
 from slurmflash.store import FOLDER, Store
+from slurmflash.store.seekable import Seekable
 
 _CHUNK = 1 << 30  # Linux writes less than 2 GiB at a time
 
@@ -61,28 +61,18 @@ def stored(store: Store, folder: str) -> Files:
     return Files(sizes, read, {path for path in sizes if path.endswith(TORCH)})
 
 
-class _Opened(io.RawIOBase):
+class _Opened(Seekable):
     """Unlike BytesIO, it does not copy the data."""
 
     def __init__(self, data: memoryview) -> None:
+        super().__init__(len(data))
         self._data = data
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, len(self._data))[whence]
-        return self._at
 
     def readinto(self, buffer: Any) -> int:
         target = memoryview(buffer).cast("B")
-        part = self._data[self._at : self._at + len(target)]
+        part = self._data[self.at : self.at + len(target)]
         target[: len(part)] = part
-        self._at += len(part)
+        self.at += len(part)
         return len(part)
 
 

@@ -11,6 +11,8 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from slurmflash.store.seekable import Seekable
+
 Read = Callable[[int, int], bytes | None]  # from a start, a length
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
@@ -77,19 +79,13 @@ def _leaves(node: Any, path: str) -> Iterator[tuple[str, str]]:
         yield path, repr(sorted(map(repr, node)) if isinstance(node, set | frozenset) else node)
 
 
-class _Ranges(io.RawIOBase):
+class _Ranges(Seekable):
     def __init__(self, read: Read, size: int) -> None:
-        self._read, self._size, self._at = read, size, 0
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
-
-    def seekable(self) -> bool:
-        return True
+        super().__init__(size)
+        self._read = read
 
     def read(self, size: int = -1) -> bytes:
-        length = self._size - self._at if size < 0 else min(size, self._size - self._at)
-        data = (self._read(self._at, length) or b"") if length > 0 else b""
-        self._at += len(data)
+        length = self.size - self.at if size < 0 else min(size, self.size - self.at)
+        data = (self._read(self.at, length) or b"") if length > 0 else b""
+        self.at += len(data)
         return data

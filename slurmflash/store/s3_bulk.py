@@ -4,13 +4,14 @@ s3fs moves all bytes through one event loop, in small pieces that it copies seve
 the CPU, and send a part straight from its slot.
 """
 
-import io
 from typing import Any
 
 import botocore.session
 from botocore.config import Config
 from botocore.exceptions import ClientError
 from s3fs.errors import translate_boto_error
+
+from slurmflash.store.seekable import Seekable
 
 
 class BulkClient:
@@ -33,18 +34,14 @@ class BulkClient:
             reply["Body"].close()
 
 
-class _Part(io.IOBase):
+class _Part(Seekable):
     """A file whose reads are views, not copies."""
 
     def __init__(self, view: memoryview) -> None:
+        super().__init__(len(view))
         self._view = view
-        self._at = 0
 
     def read(self, size: int = -1) -> memoryview:
-        block = self._view[self._at :][: None if size < 0 else size]
-        self._at += len(block)
+        block = self._view[self.at :][: None if size < 0 else size]
+        self.at += len(block)
         return block
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, len(self._view))[whence]
-        return self._at
