@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections import Counter
 
 import pytest
 from harness import SCRIPTS
@@ -83,6 +84,20 @@ def test_odd_paths_and_arguments_arrive_intact(cluster):
         assert worker["argv"] == [str(script), *arguments]
         assert worker["env"]["SLURMFLASH_RUN_DIR"] == str(folder / "run")
         assert worker["env"]["ODD"] == "a, b=${c}"
+
+
+def test_long_lines_of_several_nodes_reach_the_output_whole(cluster):
+    folder = cluster.folder()
+    (script := folder / "long.py").write_text(
+        "import os, torch.distributed as dist\n"
+        "dist.init_process_group('gloo')\n"
+        "for _ in range(200):\n"
+        "    dist.barrier()\n"
+        "    print('long', os.environ['RANK'] * 9000, flush=True)\n"
+    )
+    job = cluster.sbatch(folder, "-N3", "worker.per_node=1", "--", script).wait()
+    lines = Counter(job.find(r"(?m)^\[rank (\d)\] long \1{9000}$"))
+    assert lines == {"0": 200, "1": 200, "2": 200}
 
 
 def test_without_a_script_it_runs_the_example_and_scancel_commits(cluster):

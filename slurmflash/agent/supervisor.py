@@ -15,6 +15,7 @@ from slurmflash.agent.job import Job
 from slurmflash.agent.main import say, say_closing
 from slurmflash.bundled import module_command
 from slurmflash.errors import SlurmflashError, Status
+from slurmflash.proc.output import Junction
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose
 from slurmflash.rendezvous.records import Cause, Outcome, Phase, State
@@ -23,6 +24,7 @@ from slurmflash.store import open_store
 
 _POLL_S = 0.05
 _LOOK_S = 2
+_OUTPUT_S = 3
 _STRAGGLER_S = 20  # after the job has ended; the step of a node that was cut off may never end
 
 
@@ -40,6 +42,7 @@ class Supervisor:
         self._stop: Outcome | None = None
         self.state: State | None = None
         self._look_now = threading.Event()
+        self._junction = Junction(len(prefixes)) if self._prefixes_are_steps else None
 
     def run(self) -> Outcome:
         on_stop(lambda name: setattr(self, "signal", name))
@@ -64,6 +67,8 @@ class Supervisor:
             process.terminate() if self._prefixes_are_steps else process.kill()
         self._look_now.set()
         watcher.join(self._job.policy.dead_after)
+        if self._junction:
+            self._junction.close(_OUTPUT_S)
         outcome = self._outcome()
         say_closing(self._job, outcome, self.state)
         return outcome
@@ -83,13 +88,15 @@ class Supervisor:
         agent = module_command("slurmflash.agent")
         if self._prefixes_are_steps:
             agent = [*steps.module_on_node(self._job.config.slurm, "slurmflash.agent"), "--guarded"]
-        process = subprocess.Popen(
-            [*self._prefixes[name], *agent, name],
-            env=self._environment,
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,  # a Ctrl-C that reached srun would kill its agent unsaved
-            preexec_fn=None if self._prefixes_are_steps else die_with_parent,
-        )
+        with self._junction.inlet() if self._junction else contextlib.nullcontext() as output:
+            process = subprocess.Popen(
+                [*self._prefixes[name], *agent, name],
+                env=self._environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                start_new_session=True,  # a Ctrl-C that reached srun would kill its agent unsaved
+                preexec_fn=None if self._prefixes_are_steps else die_with_parent,
+            )
         self._running[name] = (process, time.monotonic())
 
     def _reap(self) -> None:
