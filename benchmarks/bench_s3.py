@@ -60,12 +60,14 @@ def measure(folder: Path) -> Iterator[str]:
         with (flash := Flash(state, f"{bucket}/flash", keep=ROUNDS)).ckpt:
             flash.load()
             time.sleep(READYING_S)
-            up = interleaved({"s5cmd": lambda: s5cmd(file, f"{bucket}/file"), "slurmflash": flash.commit}, ROUNDS)
+            up = interleaved(
+                {"s5cmd": lambda: s5cmd(file, f"{bucket}/file"), "slurmflash": flash.commit}, ROUNDS, allocates=True
+            )
         works = {
             "s5cmd": lambda: file.unlink() or s5cmd(f"{bucket}/file", file),
             "slurmflash": lambda: load_anew(state, f"{bucket}/flash"),
         }
-        down = interleaved(works, ROUNDS)
+        down = interleaved(works, ROUNDS, allocates=True)
     done.set()
     yield from rows("save to commit", up, up["s5cmd"], "s5cmd")
     yield from rows("load", down, down["s5cmd"], "s5cmd")

@@ -33,7 +33,7 @@ def measure(folder: Path) -> Iterator[str]:
         flash.load(), peer.ask("save"), staged.save(), plain.save()
         time.sleep(READYING_S)
         works = {"slurmflash": flash.commit, "DLRover": partial(peer.ask, "commit"), "DCP async": staged.commit}
-        commits = interleaved({"floor": partial(floor.write, folder / "floor"), **works}, ROUNDS)
+        commits = interleaved({"floor": partial(floor.write, folder / "floor"), **works}, ROUNDS, allocates=True)
     yield row("write and fsync", writes := commits.pop("floor"))
     yield from rows("save to commit", commits, writes, "write and fsync")
 
@@ -42,5 +42,5 @@ def measure(folder: Path) -> Iterator[str]:
         "dcp.load": lambda: forget(staged.folder) or staged.load(),
         "torch.load": lambda: forget(plain.folder) or plain.load(),
     }
-    loads = interleaved(works, ROUNDS)
+    loads = interleaved(works, ROUNDS, allocates=True)
     yield from rows("load from a folder", loads, loads["torch.load"], "torch.load")

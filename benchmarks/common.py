@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import contextlib
+import mmap
 import statistics
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import psutil
 T = TypeVar("T")
 HERE = Path(__file__).resolve().parent
 TOOLS = HERE.parent / ".tools"  # the peers, which benchmarks/setup installs
+_WARMED = 4 << 30
 SLURMFLASH = [sys.executable, "-m", "slurmflash"]
 # DLRover kills orphaned processes, and all peers listen on every interface.
 ISOLATED = [
@@ -28,6 +30,16 @@ def timed(work: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
+def warm_free_memory() -> None:
+    """A virtual machine may hand free memory back to its host, and the next touch then costs seconds for each GiB.
+
+    Without this, a contender that has just freed memory would get that back, and the others would pay.
+    """
+    with mmap.mmap(-1, _WARMED, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(_WARMED // mmap.PAGESIZE)
+
+
 def row(name: str, seconds: Sequence[float], peer: Sequence[float] = (), peer_name: str = "") -> str:
     """The median, the range, and the ratio of the medians."""
     text = (
@@ -36,11 +48,15 @@ def row(name: str, seconds: Sequence[float], peer: Sequence[float] = (), peer_na
     return text + (f"  {statistics.median(seconds) / statistics.median(peer):.3f} x {peer_name}" if peer else "")
 
 
-def interleaved(works: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def interleaved(
+    works: Mapping[str, Callable[[], float]], rounds: int, *, allocates: bool = False
+) -> dict[str, list[float]]:
     """Each work returns the seconds that count."""
     seconds: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(rounds):
         for name, work in works.items():
+            if allocates:
+                warm_free_memory()
             seconds[name].append(work())
     return seconds
 

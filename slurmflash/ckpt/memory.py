@@ -1,11 +1,10 @@
 """Slots as a worker sees them: mapped once, faulted in ahead of the copy, and pinned where CUDA is used."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import math
-import mmap
+import os
 import threading
 import warnings
 import weakref
@@ -13,17 +12,14 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-_MADV_POPULATE_READ, _MADV_POPULATE_WRITE = 22, 23  # since Linux 5.14
-_STRIDE = 32 << 20  # the kernel locks the address space for each call, which training must not notice
-_libc = ctypes.CDLL(None, use_errno=True)  # unlike mmap.madvise, it releases the GIL
-_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+from slurmflash.snapshot import pages
 
 
 class Mapped:
     def __init__(self, path: str) -> None:
         with open(path, "r+b") as file:
-            self.buffer = mmap.mmap(file.fileno(), 0)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+            self.buffer = pages.mapped(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+        self.address = pages.address_of(self.buffer)
         self.views: tuple[str, list[torch.Tensor]] = ("", [])  # for the arrangement with that token
         self._lock = threading.Lock()
         self._warm = False
@@ -35,17 +31,15 @@ class Mapped:
         flat = torch.frombuffer(self.buffer, dtype=dtype, count=count, offset=offset)
         return flat if len(sizes) == 1 else flat.view(tuple(sizes))
 
-    def populate(self, offset: int, length: int, advice: int = _MADV_POPULATE_READ) -> None:
-        """Where the kernel cannot, the copy takes the page faults."""
-        end = offset + length
-        for start in range(offset - offset % mmap.PAGESIZE, end, _STRIDE) if not self._warm else ():
-            if _libc.madvise(self.address + start, min(_STRIDE, end - start), advice):
-                return
+    def populate(self, offset: int, length: int) -> None:
+        if not self._warm:
+            pages.populate(self.buffer[offset : offset + length], pages.POPULATE_READ)
 
     def warm(self, device: torch.device | None) -> None:
         """Readies all of it for writing, from `device` if that is a GPU."""
         with self._lock:
-            self.populate(0, len(self.buffer), _MADV_POPULATE_WRITE)
+            if not self._warm:
+                pages.populate(self.buffer, pages.POPULATE_WRITE)
             self._warm = True
             if device is not None and device.type == "cuda" and not self._pinned:
                 self._pinned = True

@@ -150,7 +150,7 @@ class Reader:
     def _bytes(self, name: str, start: int, length: int) -> memoryview:
         length = max(0, min(length, self.source.files[name].size - start))
         if place := self._places.get(name):
-            return memoryview(self._mappings[place.path].buffer)[place.offset + start :][:length]
+            return self._mappings[place.path].buffer[place.offset + start :][:length]
         data = memoryview(bytearray(length))
         self._call("read", None, into=data, name=name, start=start, length=length)
         return data

@@ -10,7 +10,7 @@ import contextlib
 import tempfile
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ from slurmflash.snapshot.slots import Slot
 _UNCONFIRMED = 2  # of each rank, beside the one being written
 PREPARED = 3  # the newest whole step, the one being written, and one being persisted
 _STRAY_S = 10
+_GIVE_WAY_S = 10
 
 
 class Pool:
@@ -83,6 +84,7 @@ class Pool:
             slot.pins -= 1
             if seal:
                 slot.set_seal(seal)
+            self.lock.notify_all()
 
     @contextlib.contextmanager
     def reading(
@@ -95,8 +97,7 @@ class Pool:
             length = size - start if length is None else length
             if not 0 <= start <= start + length <= size:
                 raise CheckpointError(f"bytes {start} to {start + length} are outside {name} ({size} bytes)")
-            with slot.view(offset + start, length) as view:
-                yield view
+            yield slot.view(offset + start, length)
         finally:
             self.unpin(slot)
 
@@ -131,7 +132,14 @@ class Pool:
         """Makes sure of `count` slots for a rank's coming saves, as far as there is room to spare."""
         with self.lock:
             ready = sum(slot.user == user and slot.size >= size for slot in self._slots)
-        if ready < count and (slot := self._create(size, user, times=1 + len(self._users))):
+        deadline = time.monotonic() + _GIVE_WAY_S
+
+        def give_way() -> None:
+            """A copy on all cores is as slow as the thread that has to share one."""
+            with self.lock:
+                self.lock.wait_for(lambda: not self._being_written(), deadline - time.monotonic())
+
+        if ready < count and (slot := self._create(size, user, 1 + len(self._users), give_way)):
             self.unpin(slot)
 
     def trim(self, user: int) -> None:
@@ -164,10 +172,12 @@ class Pool:
         slot.pins += 1
         return slot
 
-    def _create(self, size: int, user: int | None, times: int = 1) -> Slot | None:
+    def _create(
+        self, size: int, user: int | None, times: int = 1, give_way: Callable[[], None] | None = None
+    ) -> Slot | None:
         if room(str(self._folder))[0] >= times * _padded(size):
             with contextlib.suppress(OSError):  # another process took the room first
-                return self._add(Slot.create(self._folder, _padded(size)), user)
+                return self._add(Slot.create(self._folder, _padded(size), give_way=give_way), user)
         return None
 
     def _add(self, slot: Slot, user: int | None) -> Slot:
@@ -179,6 +189,9 @@ class Pool:
     def _delete(self, slot: Slot) -> None:
         self._slots.remove(slot)
         slot.delete()
+
+    def _being_written(self) -> bool:
+        return any(slot.pins and not slot.seal and slot.user is not None for slot in self._slots)
 
     def _free(self, slot: Slot, *, pressed: bool = False) -> bool:
         mirrored = self._status and slot.seal and slot.seal.id in self._status.mirror_holds and not pressed

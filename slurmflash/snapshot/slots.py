@@ -1,15 +1,14 @@
 """Slots: files in shared memory that outlive workers and agents. A seal beside one says what it holds."""
 
-import contextlib
-import mmap
 import os
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from slurmflash.errors import SlurmflashError
+from slurmflash.snapshot import pages
 from slurmflash.snapshot.home import remove_slot
 from slurmflash.snapshot.model import Seal
 from slurmflash.store.records import decode, encode
@@ -27,8 +26,8 @@ class Slot:
     used: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def create(cls, folder: Path, size: int, spill: str = "") -> "Slot":
-        """Reserves all its pages, because touching one that a full tmpfs cannot give is SIGBUS."""
+    def create(cls, folder: Path, size: int, spill: str = "", give_way: Callable[[], object] | None = None) -> "Slot":
+        """With all its room reserved."""
         path = folder / f"{secrets.token_hex(6)}.slot"
         target = Path(spill, f".slurmflash-{path.name}") if spill else path
         try:
@@ -36,7 +35,7 @@ class Slot:
                 path.symlink_to(target)
             descriptor = os.open(target, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             try:
-                os.posix_fallocate(descriptor, 0, size)
+                os.posix_fallocate(descriptor, 0, size) if spill else pages.reserve(descriptor, size, give_way)
             finally:
                 os.close(descriptor)
         except OSError:
@@ -71,19 +70,9 @@ class Slot:
         self.set_seal(None)
         remove_slot(self.path)
 
-    def write(self, offset: int, pieces: Iterable[bytes | memoryview]) -> None:
-        """Unlike a copy into a mapping, this takes no page faults and has no fresh page zeroed first."""
-        with open(self.path, "r+b") as file:
-            file.seek(offset)
-            file.writelines(pieces)
-
-    @contextlib.contextmanager
-    def view(self, offset: int, size: int) -> Iterator[memoryview]:
-        """Mapped only for the moment, so that slots do not count as the agent's own memory."""
+    def view(self, offset: int, size: int) -> memoryview:
+        """Mapped only for as long as it is used, so that slots do not count as the agent's own memory."""
         if not size:
-            yield memoryview(bytearray())
-            return
-        skip = offset % mmap.ALLOCATIONGRANULARITY
+            return memoryview(bytearray())
         with open(self.path, "r+b") as file:
-            mapped = mmap.mmap(file.fileno(), skip + size, offset=offset - skip)
-        yield memoryview(mapped)[skip:]  # unmapped with its last view, which a traceback may still hold
+            return pages.mapped(file.fileno(), offset, size)

@@ -1,5 +1,6 @@
 """Moves files between this node's slots and storage or a peer."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
@@ -13,7 +14,6 @@ from slurmflash.snapshot.integrity import checked
 from slurmflash.snapshot.model import File, Node, Seal, aligned
 from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.pool import Pool
-from slurmflash.snapshot.slots import Slot
 from slurmflash.store import Store
 
 T = TypeVar("T")
@@ -37,12 +37,16 @@ def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, n
 def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
     """Raises DamagedError, naming the file, unless every byte is as it was committed."""
 
-    def fill(file: File, slot: Slot, offset: int) -> None:
+    def fill(file: File, target: memoryview) -> None:
         key = f"{folder}/{file.name}"
         if (size := store.size(key)) != file.size:
             found = "is missing" if size is None else f"has {size} bytes instead of {file.size}"
             raise DamagedError(f"{store.url(key)} {found}")
-        slot.write(offset, checked(store.url(key), file, store.scan(key, file.size)))
+        with contextlib.closing(
+            store.fill(key, target)
+        ) as pieces:  # no read may land in the slot after it is given back
+            for _ in checked(store.url(key), file, pieces):
+                pass
 
     here = {file.name for seal in pool.seals(wanted.id) if seal.history == wanted.history for file in seal.files}
     wanted = replace(wanted, files=tuple(file for file in wanted.files if file.name not in here))
@@ -54,22 +58,21 @@ def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
 def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Node], *, optional: bool) -> bool:
     """False if the copy is optional and there is no room for it."""
 
-    def fill(file: File, slot: Slot, offset: int) -> None:
+    def fill(file: File, target: memoryview) -> None:
         where = {"url": pool.settings.dir, "history": wanted.history, "snapshot": wanted.id}
-        with slot.view(offset, file.size) as view:
-            peers.call(holders[file.name], "read", None, QUICK_S, into=view, **where, name=file.name)
+        peers.call(holders[file.name], "read", None, QUICK_S, into=target, **where, name=file.name)
 
     return _copy(pool, wanted, fill, optional=optional)
 
 
-def _copy(pool: Pool, wanted: Seal, fill: Callable[[File, Slot, int], None], *, optional: bool = False) -> bool:
+def _copy(pool: Pool, wanted: Seal, fill: Callable[[File, memoryview], None], *, optional: bool = False) -> bool:
     *offsets, size = accumulate((aligned(file.size) for file in wanted.files), initial=0)
     if not (slot := pool.take(size, None, optional=optional)):
         return False
     at = dict(zip(wanted.files, offsets, strict=True))
     seal = None
     try:
-        _each(lambda file: fill(file, slot, at[file]), wanted.files)
+        _each(lambda file: fill(file, slot.view(at[file], file.size)), wanted.files)
         seal = replace(wanted, offsets=tuple(offsets))
     finally:
         pool.unpin(slot, seal)

@@ -2,7 +2,7 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import TypeVar
 
 import tenacity
@@ -67,17 +67,17 @@ class Store(ABC):
         """None if there is no such object."""
 
     @abstractmethod
-    def scan(self, key: str, size: int) -> Iterator[bytes | memoryview]:
-        """An object of that size in pieces, read ahead. Each lasts until the next. What is gone comes as empty."""
+    def fill(self, key: str, target: memoryview) -> Generator[memoryview, None, None]:
+        """Reads an object of that size into `target`, several pieces at once, and gives them in order.
+
+        What is gone comes as empty. Once the generator is closed, nothing more is written.
+        """
 
     def get_into(self, key: str, target: memoryview) -> int | None:
         """The object's size, or None. `target` is filled only if it has exactly that size."""
         if (size := self.size(key)) != len(target):
             return size
-        done = 0
-        for piece in self.scan(key, len(target)):
-            target[done : (done := done + len(piece))] = piece
-        return done
+        return sum(map(len, self.fill(key, target)))
 
     @abstractmethod
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:

@@ -10,10 +10,9 @@ has no fsync. Two habits of NFS shape it:
 import contextlib
 import errno
 import fcntl
-import mmap
 import os
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -26,7 +25,7 @@ _UNFINISHED = ".slurmflash-tmp-"
 _DIRECT_FROM = 4 << 20
 _BLOCK = 4096
 _CHUNK = 64 << 20
-_SCANNED, _AHEAD = 4 << 20, 4
+_PIECE, _AHEAD = 4 << 20, 4
 _STREAMED = 16 << 20
 
 
@@ -135,19 +134,14 @@ class FolderStore(Store):
     def size(self, key: str) -> int | None:
         return self._retried("read", key, lambda: self._found(key, lambda path: _stat(path).st_size))
 
-    def scan(self, key: str, size: int) -> Iterator[bytes | memoryview]:
-        if size < _DIRECT_FROM:
-            yield self.get(key, 0, size) or b""
-            return
-        ring = memoryview(mmap.mmap(-1, (_AHEAD + 1) * _SCANNED, mmap.MAP_PRIVATE))
-
+    def fill(self, key: str, target: memoryview) -> Generator[memoryview, None, None]:
         def receive(start: int) -> memoryview:
-            buffer, wanted = ring[start % len(ring) :][:_SCANNED], min(_SCANNED, size - start)
-            read = partial(_read_into, buffer=buffer, start=start, wanted=wanted)
-            return buffer[: self._retried("read", key, lambda: self._found(key, read)) or 0]
+            piece = target[start : start + _PIECE]
+            read = partial(_read_into, buffer=piece, start=start)
+            return piece[: self._retried("read", key, lambda: self._found(key, read)) or 0]
 
-        with ThreadPoolExecutor(_AHEAD, "scan") as threads:
-            yield from pipelined(threads, receive, range(0, size, _SCANNED), _AHEAD)
+        with ThreadPoolExecutor(_AHEAD, "fill") as threads:
+            yield from pipelined(threads, receive, range(0, len(target), _PIECE), _AHEAD)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
         def scan(path: str) -> dict[str, int]:
@@ -247,14 +241,15 @@ def _read(path: str, start: int = 0, length: int | None = None) -> bytes:
         return file.read(length)
 
 
-def _read_into(path: str, buffer: memoryview, start: int, wanted: int) -> int:
+def _read_into(path: str, buffer: memoryview, start: int) -> int:
     with open(path, "rb", buffering=0) as file:
         descriptor, done = file.fileno(), 0
-        with _direct(descriptor):
-            done = os.preadv(descriptor, [buffer], start)
-        while done < wanted and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
+        if len(buffer) >= _DIRECT_FROM:
+            with _direct(descriptor):
+                done = os.preadv(descriptor, [buffer], start)
+        while done < len(buffer) and (count := os.preadv(descriptor, [buffer[done:]], start + done)):
             done += count
-        return min(done, wanted)
+        return done
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ passes through them. The retries of s3fs and botocore are off, because the layer
 import contextlib
 import errno
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -27,7 +27,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 _PART = 16 << 20
 _COPIED_PART = 256 << 20
-_SCANNED = 8 << 20
+_PIECE = 8 << 20
 _BULK_FROM = 1 << 20
 _MOST_PARTS = 10_000
 _PARALLEL = 4
@@ -162,11 +162,13 @@ class S3Store(Store):
     def size(self, key: str) -> int | None:
         return self._retried("read", key, lambda: self._size(key))
 
-    def scan(self, key: str, size: int) -> Iterator[bytes]:
-        def receive(start: int) -> bytes:
-            return self.get(key, start, min(_SCANNED, size - start)) or b""
+    def fill(self, key: str, target: memoryview) -> Generator[memoryview, None, None]:
+        def receive(start: int) -> memoryview:
+            data = self.get(key, start, min(_PIECE, len(target) - start)) or b""
+            (piece := target[start : start + len(data)])[:] = data
+            return piece
 
-        return pipelined(self._parts, receive, range(0, size, _SCANNED), _PARALLEL - 1)
+        return pipelined(self._parts, receive, range(0, len(target), _PIECE), _PARALLEL - 1)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
         return {name: size for name, size in self._list(folder).items() if not name.endswith(_UPLOADING)}
