@@ -25,7 +25,7 @@ _UNFINISHED = ".slurmflash-tmp-"
 _DIRECT_FROM = 4 << 20
 _BLOCK = 4096
 _CHUNK = 64 << 20
-_PIECE, _AHEAD = 4 << 20, 4
+_PIECE, _AHEAD = 16 << 20, 4
 _STREAMED = 16 << 20
 
 

@@ -27,10 +27,11 @@ T = TypeVar("T")
 U = TypeVar("U")
 _PART = 16 << 20
 _COPIED_PART = 256 << 20
-_PIECE = 8 << 20
+_PIECE = 32 << 20
 _BULK_FROM = 1 << 20
 _MOST_PARTS = 10_000
 _PARALLEL = 4
+_STREAMS = 8  # of downloads, which need no memory of their own
 # Stands beside an object during its upload. Else a dead writer's upload could not be found: its folder might
 # not show in a listing, and MinIO lists uploads only by their whole key.
 _UPLOADING = ".slurmflash-uploading"
@@ -66,6 +67,7 @@ class S3Store(Store):
         self._making = threading.Lock()
         self._fs.retries = 1
         self._parts = ThreadPoolExecutor(_PARALLEL, "s3")  # shared by all files, which bounds the memory
+        self._pieces = ThreadPoolExecutor(_STREAMS, "s3-get")
 
     def ensure(self, *, parents: bool = True) -> None:
         """S3 has no folders, and making a bucket is the user's decision."""
@@ -164,11 +166,10 @@ class S3Store(Store):
 
     def fill(self, key: str, target: memoryview) -> Generator[memoryview, None, None]:
         def receive(start: int) -> memoryview:
-            data = self.get(key, start, min(_PIECE, len(target) - start)) or b""
-            (piece := target[start : start + len(data)])[:] = data
-            return piece
+            piece = target[start : start + _PIECE]
+            return self._retried("read", key, lambda: self._get_into(key, start, piece))
 
-        return pipelined(self._parts, receive, range(0, len(target), _PIECE), _PARALLEL - 1)
+        return pipelined(self._pieces, receive, range(0, len(target), _PIECE), _STREAMS)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
         return {name: size for name, size in self._list(folder).items() if not name.endswith(_UPLOADING)}
@@ -208,7 +209,7 @@ class S3Store(Store):
     def _each(self, work: Callable[[U], T], tasks: Iterable[U]) -> tuple[T, ...]:
         return tuple(pipelined(self._parts, work, tasks, _PARALLEL))
 
-    def _call(self, method: str, key: str | None, *, bulk: bool = False, **arguments: Any) -> Any:
+    def _call(self, method: str, key: str | None, *, bulk: bool = False, into: memoryview | None = None, **arguments: Any) -> Any:
         if key is not None:
             arguments["Key"] = self._prefix + key
 
@@ -227,7 +228,7 @@ class S3Store(Store):
             if bulk and not fsspec.config.conf.get("s3"):  # an endpoint or keys from there are known only to s3fs
                 with self._making:
                     self._bulk = self._bulk or BulkClient(self._options)
-                return self._bulk.call(method, Bucket=self._bucket, **arguments)
+                return self._bulk.call(method, into, Bucket=self._bucket, **arguments)
             # botocore's timeouts do not cover a server that stops reading what we send.
             return sync(self._fs.loop, request, timeout=2 * self._timeout)
         except FileNotFoundError as error:
@@ -240,10 +241,20 @@ class S3Store(Store):
             raise
 
     def _get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
+        data = self._receive(key, start, length)
+        return None if data is None else bytes(data)[:length]
+
+    def _get_into(self, key: str, start: int, target: memoryview) -> memoryview:
+        data = self._receive(key, start, len(target), target) or b""
+        if isinstance(data, bytes):  # it came by s3fs
+            target[: len(data)] = data[: len(target)]
+        return target[: len(data)]
+
+    def _receive(self, key: str, start: int, length: int | None, into: memoryview | None = None) -> Any:
         end = "" if length is None else start + length - 1
         try:
             span = {"Range": f"bytes={start}-{end}"} if start or length else {}
-            return bytes(self._call("get_object", key, bulk=(length or 0) >= _BULK_FROM, **span))[:length]
+            return self._call("get_object", key, bulk=(length or 0) >= _BULK_FROM, into=into, **span)
         except FileNotFoundError:
             return None
         except OSError as error:

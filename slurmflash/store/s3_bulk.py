@@ -13,13 +13,15 @@ from s3fs.errors import translate_boto_error
 
 from slurmflash.store.seekable import Seekable
 
+_IN_CACHE = 512 << 10
+
 
 class BulkClient:
     def __init__(self, options: dict[str, Any]) -> None:
         self._client = botocore.session.Session().create_client("s3", config=Config(**options))
 
-    def call(self, method: str, **arguments: Any) -> Any:
-        """Raises what s3fs would. `get_object` returns the bytes."""
+    def call(self, method: str, into: memoryview | None = None, **arguments: Any) -> Any:
+        """Raises what s3fs would. `get_object` returns the bytes, or the part of `into` that has them."""
         if "Body" in arguments:
             arguments["Body"] = _Part(memoryview(arguments["Body"]))
         try:
@@ -29,9 +31,17 @@ class BulkClient:
         if method != "get_object":
             return reply
         try:
-            return reply["Body"].read()
+            return reply["Body"].read() if into is None else _receive(reply["Body"], into)
         finally:
             reply["Body"].close()
+
+
+def _receive(body: Any, target: memoryview) -> memoryview:
+    done = 0
+    while data := body.read(_IN_CACHE):  # to its end, where botocore checks the length
+        data = data[: len(target) - done]
+        target[done : (done := done + len(data))] = data
+    return target[:done]
 
 
 class _Part(Seekable):
