@@ -52,6 +52,7 @@ class Writer:
         self._about = about
         self._mappings = mappings
         self._layout: Layout | None = None
+        self._sharers: dict[str, Ranks] | None = None  # of the last save with that layout
         self._prepared = 0  # the slot size that the background has been asked for
         self._preparing: threading.Thread | None = None
         self._unwanted = False
@@ -65,23 +66,13 @@ class Writer:
     ) -> bool:
         """True if the worker is to park."""
         call, layout = self._link.client.call, self._layout_for(walk)
-        sharers: Mapping[str, Ranks] = dict.fromkeys(layout.shared, (self._rank,))
-        if len(opened.neighbours) > 1:
-            # With a new group, a short wait for the neighbours is cheaper than copying their shares.
-            patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
-            sharers = call("share", dict[str, Ranks], QUICK_S, serial=serial, groups=[*sharers], patience=patience)
-        arranged = layout.arrange(sharers)
         content = {"format": index.FORMAT, "files": layout.groups, "generators": generators, "state": walk.tree}
         if walk.partitioned:
             content["partitioned"] = walk.partitioned
         text = json.dumps(content, separators=(",", ":"), check_circular=False).encode()
-        placed = Placed(wanted.files, self._rank, arranged.size)
-        size = placed.end + len(text)
-
-        limit = self._settings.max_wait + self._settings.timeout
         with progress.phase("checkpoint"):
-            self._first_slot.wait(self._settings.timeout)
-            lease: Lease = call("lease", Lease, limit, serial=serial, step=step, size=size, persist=wanted.persist)
+            arranged, placed, lease = self._lease(layout, len(opened.neighbours) > 1, serial, step, len(text), wanted)
+        size = placed.end + len(text)
         self.gave_up = not lease.persist if wanted.persist else self.gave_up
         self._mappings.keep(lease.owned)
         slot = self._mappings[lease.path]
@@ -142,9 +133,31 @@ class Writer:
                 self._preparing.join(self._settings.timeout)
             self._link.client.call("trim", None, QUICK_S)
 
+    def _lease(
+        self, layout: Layout, sharing: bool, serial: int, step: int, index_size: int, wanted: Wanted
+    ) -> tuple[Arrangement, Placed, Lease]:
+        """It takes one call while the ranks that share stay the same."""
+        call, limit = self._link.client.call, self._settings.max_wait + self._settings.timeout
+        while True:
+            sharers = assumed = self._sharers if sharing and serial > 1 else None
+            if not sharing:
+                sharers = dict.fromkeys(layout.shared, (self._rank,))
+            elif sharers is None:
+                # With a new group, a short wait for the neighbours is cheaper than copying their shares.
+                patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
+                asked = {"serial": serial, "groups": [*layout.shared], "patience": patience}
+                sharers = self._sharers = call("share", dict[str, Ranks], QUICK_S, **asked)
+            arranged = layout.arrange(sharers)
+            placed = Placed(wanted.files, self._rank, arranged.size)
+            self._first_slot.wait(self._settings.timeout)
+            asked = {"serial": serial, "step": step, "size": placed.end + index_size, "persist": wanted.persist}
+            if lease := call("lease", Lease | None, limit, **asked, sharers=assumed):
+                return arranged, placed, lease
+            self._sharers = None
+
     def _layout_for(self, walk: Walk) -> Layout:
         if self._layout is None or self._layout.signature != signature(walk):
-            self._layout = Layout(walk, self._rank, self._about.ranks)
+            self._layout, self._sharers = Layout(walk, self._rank, self._about.ranks), None
         return self._layout
 
     def _prepare(self, size: int, devices: list[torch.device], *, first: bool = False) -> None:

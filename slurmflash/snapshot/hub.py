@@ -122,7 +122,8 @@ class Hub:
     def report(self, reports: Sequence[Report]) -> None:
         with self._lock:
             self._rounds += filter(None, [self._ledger.record(report, time.monotonic()) for report in reports])
-        self._wake()
+            if self._rounds or self._ledger.troubled:
+                self._wake()
 
     def flush(self) -> str:
         """Persists the newest whole snapshot, and waits. Returns what went wrong."""

@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 
@@ -14,7 +14,8 @@ from slurmflash.events import Emit
 from slurmflash.net.client import short_path
 from slurmflash.snapshot.home import Home, digest
 from slurmflash.snapshot.hub import Hub
-from slurmflash.snapshot.model import Node, Rewind, SessionKey, World
+from slurmflash.snapshot.ledger import Report
+from slurmflash.snapshot.model import Node, Rewind, SessionKey, SnapshotId, Status, World
 from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.persister import Persister
 from slurmflash.snapshot.shelf import SETTINGS, Shelf
@@ -27,7 +28,7 @@ class Keeper:
         self.name = name
         self.emit = emit
         self.changed = changed
-        self.peers = Peers()
+        self.peers = Peers(name, {"report": self.report, "obey": self.obey})
         self.parking = False  # workers stop after their next save
         self.asked = False  # the script calls `should_stop`
         self.noticed = False  # and has been told to
@@ -128,6 +129,12 @@ class Keeper:
             if (hub := self._hubs.get(url)) is None or hub.key != key:
                 raise Superseded(f"a newer Checkpointer for {url} has replaced this one")
             return hub
+
+    def report(self, url: str, key: SessionKey, reports: list[Report]) -> None:
+        self.hub(url, key).report(reports)
+
+    def obey(self, url: str, status: Status, asked: Sequence[SnapshotId]) -> list[SnapshotId]:
+        return self.shelf(url).obey(status, asked)
 
     @property
     def used(self) -> bool:

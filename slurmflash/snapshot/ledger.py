@@ -46,6 +46,11 @@ class Ledger:
     def deserted(self) -> bool:
         return self._left.issuperset(self._savers)
 
+    @property
+    def troubled(self) -> bool:
+        """Whether a report may be news, even if it completes no round."""
+        return bool(self._left or self._mismatch)
+
     def record(self, report: Report, now: float) -> Round | None:
         """Returns the round that this report completes. A report that is sent twice counts once."""
         if not report.serial:

@@ -40,7 +40,7 @@ class PeerService(Service):
 
     @remote
     def report(self, url: str, key: SessionKey, reports: list[Report]) -> None:
-        self._keeper.hub(url, key).report(reports)
+        self._keeper.report(url, key, reports)
 
     @remote
     def flush(self, url: str, key: SessionKey) -> str:
@@ -60,7 +60,7 @@ class PeerService(Service):
 
     @remote
     def obey(self, url: str, status: Status, asked: list[SnapshotId]) -> list[SnapshotId]:
-        return self._keeper.shelf(url).obey(status, asked)
+        return self._keeper.obey(url, status, asked)
 
     @remote
     def holdings(self, url: str, snapshot: SnapshotId | None) -> list[Seal]:

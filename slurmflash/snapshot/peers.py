@@ -1,7 +1,7 @@
 """Calls to the keepers of the job, this node's own included."""
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -13,7 +13,10 @@ QUICK_S = 60  # for calls that touch no storage
 
 
 class Peers:
-    def __init__(self) -> None:
+    def __init__(self, name: str, direct: Mapping[str, Callable[..., Any]]) -> None:
+        """`direct` answers calls to this node itself without a socket, and so without a timeout: none may wait."""
+        self.name = name
+        self._direct = direct
         self.token = ""
         self.world = World(generation=-1, nodes=())
         self.changed = threading.Condition()
@@ -29,6 +32,11 @@ class Peers:
             self.changed.notify_all()
 
     def call(self, node: Node, name: str, returns: Any, timeout: float, /, **arguments: Any) -> Any:
+        if node.name == self.name and name in self._direct:
+            try:
+                return self._direct[name](**arguments)
+            except OSError as error:
+                raise SlurmflashError(str(error)) from None
         with self.changed:
             if (address := (node.address, node.port)) not in self._clients:
                 self._clients[address] = Client(f"node {node.name}", address, self.token)

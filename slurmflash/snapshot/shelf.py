@@ -1,5 +1,6 @@
 """One node's side of a checkpoint folder: its slots, and the session that its workers are in."""
 
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -129,13 +130,21 @@ class Shelf:
         """Passes it on to the hub, without waiting."""
         with self._lock:
             session = self.current(key)
-            session.outbox.append(report)
             if report.persist:
                 session.persists.add(report.serial)
-            if not session.reporting:
-                session.reporting = True
-                threading.Thread(target=self._report, args=(session,), name="report", daemon=True).start()
-            self._lock.notify_all()
+            nodes = self._peers.world.nodes
+            if not nodes or nodes[0].name != self._peers.name:
+                self._queue(session, report)
+                return
+        with contextlib.suppress(Superseded):  # the hub is in this process
+            self._peers.call(nodes[0], "report", None, QUICK_S, url=self.store.root, key=key, reports=[report])
+
+    def _queue(self, session: Session, report: Report) -> None:
+        session.outbox.append(report)
+        if not session.reporting:
+            session.reporting = True
+            threading.Thread(target=self._report, args=(session,), name="report", daemon=True).start()
+        self._lock.notify_all()
 
     def _report(self, session: Session) -> None:
         while self.session is session:

@@ -1,10 +1,12 @@
 """Slots: files in shared memory that outlive workers and agents. A seal beside one says what it holds."""
 
+import contextlib
 import os
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from slurmflash.errors import SlurmflashError
@@ -60,11 +62,19 @@ class Slot:
     def set_seal(self, seal: Seal | None) -> None:
         self.seal = None
         self.used = time.monotonic()
-        if seal:
-            self.path.with_suffix(".seal").write_bytes(encode(seal))  # a torn one is no valid JSON
-            self.seal = seal
-        else:
-            self.path.with_suffix(".seal").unlink(missing_ok=True)
+        if not seal:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(self._seal_path)
+            return
+        with open(self._seal_path, "wb", buffering=0) as file:  # a torn one is no valid JSON
+            data = encode(seal)
+            while data:
+                data = data[file.write(data) :]
+        self.seal = seal
+
+    @cached_property
+    def _seal_path(self) -> str:
+        return str(self.path.with_suffix(".seal"))
 
     def delete(self) -> None:
         self.set_seal(None)

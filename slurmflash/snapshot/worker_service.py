@@ -90,7 +90,12 @@ class WorkerService(Service):
         self._tenant.shelf.pool.trim(self._tenant.rank)
 
     @remote
-    def lease(self, serial: int, step: int, size: int, persist: bool) -> Lease:
+    def lease(
+        self, serial: int, step: int, size: int, persist: bool, sharers: dict[str, tuple[int, ...]] | None
+    ) -> Lease | None:
+        """With `sharers`, those of the last save, it stands in for `share`. None if they have changed."""
+        if sharers is not None and self.share(serial, [*sharers], 0) != sharers:
+            return None
         self._release()
         self._tenant.shelf.check(self._tenant.key)
         if persist and not self._tenant.shelf.await_turn(self._tenant.key, serial):

@@ -209,7 +209,9 @@ class S3Store(Store):
     def _each(self, work: Callable[[U], T], tasks: Iterable[U]) -> tuple[T, ...]:
         return tuple(pipelined(self._parts, work, tasks, _PARALLEL))
 
-    def _call(self, method: str, key: str | None, *, bulk: bool = False, into: memoryview | None = None, **arguments: Any) -> Any:
+    def _call(
+        self, method: str, key: str | None, *, bulk: bool = False, into: memoryview | None = None, **arguments: Any
+    ) -> Any:
         if key is not None:
             arguments["Key"] = self._prefix + key
 
