@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import fsspec
 import pytest
 from harness import ROOT, SCRIPTS, unavailable
 from harness.s3 import MINIO
@@ -43,6 +44,13 @@ def test_a_large_object_goes_from_memory_to_memory(store):
         len(data),
         None,
     )
+
+
+@pytest.mark.slow
+def test_an_endpoint_that_only_fsspecs_own_settings_name_serves_large_objects_too(bucket, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": os.environ["AWS_ENDPOINT_URL"]})
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:9")
+    test_a_large_object_goes_from_memory_to_memory(open_store(f"s3://{bucket}/x", retry_for=1))
 
 
 def test_create_has_one_winner_and_knows_its_own_write(store):

@@ -1,0 +1,78 @@
+"""The memory behind a slot: all there before the first touch, on huge pages or small ones."""
+
+import errno
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from slurmflash.config.ckpt import Ckpt
+from slurmflash.snapshot import pages
+from slurmflash.snapshot.pool import Pool
+from slurmflash.snapshot.slots import Slot
+
+SIZE = (24 << 20) + 12345
+
+
+@pytest.mark.parametrize("kernel", ["this", "without madvise"])
+def test_a_slot_has_all_its_pages_and_each_view_shows_the_files_own_bytes(shm, monkeypatch, kernel):
+    if kernel != "this":
+        monkeypatch.setattr(pages._libc, "madvise", lambda *_: -1)
+    slot = Slot.create(shm, SIZE)
+    assert slot.path.stat().st_size == SIZE <= slot.path.stat().st_blocks * 512 < SIZE + (2 << 20)
+    data, whole = os.urandom(SIZE), slot.view(0, SIZE)
+    pages.populate(whole, pages.POPULATE_WRITE)
+    assert whole == bytes(SIZE)
+    whole[:] = data
+    assert slot.path.read_bytes() == data
+    for offset, size in [(1, SIZE - 1), ((3 << 20) + 4097, 9 << 20), (SIZE - 5, 5), (7, 0)]:
+        view = slot.view(offset, size)
+        assert view == data[offset : offset + size]
+        assert size < 8 << 20 or (pages.address_of(view) - offset) % pages._huge() == 0
+
+
+def test_a_slot_is_unmapped_with_its_last_view(shm):
+    def mapped():
+        with open("/proc/self/maps") as maps:
+            return str(slot.path) in maps.read()
+
+    slot = Slot.create(shm, SIZE)
+    part = slot.view(0, SIZE)[5:9]
+    assert mapped()
+    del part
+    assert not mapped()
+
+
+def test_a_view_past_the_end_is_an_error_and_no_crash(shm):
+    with pytest.raises(ValueError, match="file size"):
+        Slot.create(shm, SIZE).view(1 << 20, SIZE)
+
+
+def test_a_slot_that_does_not_fit_is_refused_and_leaves_nothing(shm):
+    script = f"""
+import os, pathlib
+from slurmflash.snapshot.slots import Slot
+folder = pathlib.Path({str(shm)!r})
+try:
+    Slot.create(folder, {SIZE})
+except OSError as error:
+    print(error.errno, os.listdir(folder))
+Slot.create(folder, 17 << 20).view(0, 17 << 20)[:] = bytes(17 << 20)
+"""
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=20m none "$0" && exec "$@"', shm]
+    done = subprocess.run([*mount, sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout) == (0, f"{errno.ENOSPC} []\n"), done.stderr
+
+
+def test_readying_a_slot_waits_for_a_save_that_is_copying(shm):
+    pool = Pool(shm, Ckpt(), lambda *_, **__: None)
+    copying = pool.take(100, 0)
+    preparing = threading.Thread(target=pool.prepare, args=(SIZE, 1, 1))
+    preparing.start()
+    preparing.join(0.3)
+    assert not pool.paths(1)
+    pool.unpin(copying)
+    preparing.join(5)  # less than it would wait for a save that never ends
+    assert len(pool.paths(1)) == 1
