@@ -10,7 +10,7 @@ from bench_s3 import minio
 from launchers import PEERS, flash, training
 
 KILL_EVERY_S = 15
-LONG_S, SHORT_S, CALM_S = 300, 60, 15
+LONG_S, SHORT_S, STALL_S = 300, 60, 15
 
 
 def rate(folder: Path, launcher: list[Any], how: str, seconds: int, *, every: int = 1, kills: bool = True) -> float:
@@ -26,9 +26,9 @@ def rate(folder: Path, launcher: list[Any], how: str, seconds: int, *, every: in
 
 def measure(folder: Path) -> Iterator[str]:
     torchrun = PEERS["torchrun"]
-    calm = rate(folder, torchrun, "never", CALM_S, kills=False)
+    calm = rate(folder, torchrun, "never", SHORT_S, kills=False)
     yield f"undisturbed and without saves: {calm:.2f} steps/s"
-    stall = max(0, 1 / rate(folder, torchrun, "dcp", CALM_S, kills=False) - 1 / calm)
+    stall = max(0, 1 / rate(folder, torchrun, "dcp", STALL_S, kills=False) - 1 / calm)
     every = max(1, round(math.sqrt(2 * stall * KILL_EVERY_S) * calm))  # Young's best interval
     share = rate(folder, torchrun, "dcp", LONG_S, every=every) / calm
     yield f"torchrun with DCP async every {every} steps, {LONG_S} s: {share:.1%}"

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import states
-from common import interleaved, row, rows
+from common import interleaved, row, rows, warm_free_memory
 from contenders import Dcp, Flash, Floor, TorchSave, dlrover
 
 ROUNDS, ROUNDS_WITH_DISK, FIRSTS = 25, 3, 3
@@ -24,10 +24,12 @@ def one_state(name: str, folder: Path) -> Iterator[str]:
     yield states.describe(state)
     floor, staged, plain = Floor(state), Dcp(state, folder / "dcp"), TorchSave(state, folder / "torch")
     with dlrover(name, folder / "dlrover") as peer:
-        firsts = {"DLRover": [peer.ask("save")], "DCP async": [staged.save()], "slurmflash": []}
+        firsts = interleaved({"DLRover": partial(peer.ask, "save"), "DCP async": staged.save}, 1, allocates=True)
+        firsts["slurmflash"] = []
         slow = interleaved({"DCP async": staged.save, "torch.save": plain.save}, ROUNDS_WITH_DISK)
         del staged
         for number in range(FIRSTS):
+            warm_free_memory()
             flash = Flash(state, folder / f"flash-{number}")
             with flash.ckpt:
                 flash.load()
