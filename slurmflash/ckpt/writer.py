@@ -145,7 +145,7 @@ class Writer:
             elif sharers is None:
                 # With a new group, a short wait for the neighbours is cheaper than copying their shares.
                 patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
-                asked = {"serial": serial, "groups": [*layout.shared], "patience": patience}
+                asked: dict[str, Any] = {"serial": serial, "groups": [*layout.shared], "patience": patience}
                 sharers = self._sharers = call("share", dict[str, Ranks], QUICK_S, **asked)
             arranged = layout.arrange(sharers)
             placed = Placed(wanted.files, self._rank, arranged.size)
