@@ -25,11 +25,11 @@ install: .venv/installed  ## make .venv, with slurmflash and the development too
 demo: install  ## train on two local nodes, kill a worker, and show the resume
 	$(BIN)/python examples/demo.py
 
-test: .venv/frameworks  ## all tests; as root, also those on a real Slurm and NFS
+test: .venv/frameworks  ## the tests of CI; as root, also those on a real Slurm and NFS
 	tests/testbed/setup
 	$(BIN)/python -m pytest $(ARGS)
 
-test-quick: install  ## the tests that need no cluster or server, in under a minute
+test-quick: install  ## the tests that need no cluster or server, in about a minute
 	$(BIN)/python -m pytest -m 'not slow and not cluster' $(ARGS)
 
 test-frameworks: .venv/frameworks  ## the frameworks' further cases, which take too long for CI
@@ -46,7 +46,7 @@ test-megatron-lm: install .tools/megatron-lm/installed  ## Megatron-LM's pretrai
 	tests/testbed/setup
 	.tools/megatron-lm/bin/python -m pytest --frameworks tests/test_megatron_pretrain.py $(ARGS)
 
-test-further: install  ## the drill and the quick start on Slurm, and more that takes too long for CI
+test-further: install  ## the longer fault scenarios, for which CI has no time
 	tests/testbed/setup
 	$(BIN)/python -m pytest --further $(ARGS)
 

@@ -128,6 +128,7 @@ def test_a_job_replaces_a_slow_node_and_one_whose_probe_crashes_but_not_its_part
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_a_first_failure_is_not_checked_but_one_that_repeats_is_here_through_s3(machine, bucket):
     hardware = BadHardware(machine.folder)
     (script := machine.folder / "fails.py").write_text(
@@ -142,6 +143,7 @@ def test_a_first_failure_is_not_checked_but_one_that_repeats_is_here_through_s3(
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_a_check_is_abandoned_with_a_lost_node_and_a_bad_newcomer_never_trains(machine):
     hardware = BadHardware(machine.folder, b="hang")
     script = waiting_script(machine)
@@ -164,6 +166,7 @@ def test_a_check_is_abandoned_with_a_lost_node_and_a_bad_newcomer_never_trains(m
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_late_spares_check_themselves_while_they_stand_by_and_a_bad_one_refuses_its_seat(machine):
     hardware = BadHardware(machine.folder, b="wrong")
     script = waiting_script(machine)
@@ -189,6 +192,7 @@ def test_late_spares_check_themselves_while_they_stand_by_and_a_bad_one_refuses_
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_a_node_that_dies_in_mid_check_is_named_and_a_check_that_runs_nowhere_bars_nobody(machine):
     hardware = BadHardware(machine.folder, b="hang in a pair")
     words = [*hardware.settings, "agent.address=127.0.0.1", "nodes.max=2", "rdzv.dead_after=3"]

@@ -48,7 +48,8 @@ def check_loads(job, pairs, ranks, sources):
     assert sorted(f"{kind}<{saved}" for kind, saved in found) == sorted(pairs * ranks)
 
 
-def test_each_parallelism_resumes_exactly_and_loads_on_other_sizes(machine, bucket):
+@pytest.mark.parametrize("sizes", [(1, 3), pytest.param((2, 6), marks=pytest.mark.further)], ids=str)
+def test_each_parallelism_resumes_exactly_and_loads_on_other_sizes(machine, bucket, sizes):
     tasks = [f"{kind}={root}{kind}" for kind in KINDS for root in ("", f"s3://{bucket}/")]
     everywhere = sorted([(kind, where) for kind in KINDS for where in ("a folder", "S3")] * 4)
     meshes = ["tp<fsdp", "fsdp<tp", "hsdp2<fsdp+tp", "fsdp+tp<pp+fsdp", "ddp<ddp+zero", "ddp+zero<fsdp"]
@@ -66,14 +67,17 @@ def test_each_parallelism_resumes_exactly_and_loads_on_other_sizes(machine, buck
         (2, 3, [*common, "fsdp+tp<tp", "hsdp2<ddp+compile"]),
         (1, 1, [f"plain<{kind}" for kind in KINDS if "bf16" not in kind]),
     ]:
-        check_loads(run(machine, nodes, per_node, loads(*pairs)), pairs, nodes * per_node, "storage")
+        if nodes * per_node in sizes:
+            check_loads(run(machine, nodes, per_node, loads(*pairs)), pairs, nodes * per_node, "storage")
 
     stock = subprocess.run([sys.executable, "-c", STOCK, *KINDS], cwd=machine.folder, capture_output=True, text=True)
     assert stock.stdout.split() == KINDS, stock.stderr
 
 
 @pytest.mark.parametrize(
-    ("nodes", "per_node", "kinds"), [(1, 8, ["hsdp2", "pp+fsdp+tp"]), (2, 8, ["hsdp2", "hsdp4"])], ids=["8", "16"]
+    ("nodes", "per_node", "kinds"),
+    [(1, 8, ["hsdp2", "pp+fsdp+tp"]), pytest.param(2, 8, ["hsdp2", "hsdp4"], marks=pytest.mark.further)],
+    ids=["8", "16"],
 )
 def test_replicas_do_not_download(machine, s3_server, bucket, nodes, per_node, kinds):
     tasks, ranks = [f"{kind}=s3://{bucket}/{kind}" for kind in kinds], nodes * per_node

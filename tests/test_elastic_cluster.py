@@ -52,6 +52,7 @@ def test_each_node_in_turn_loses_power_and_a_spare_takes_its_rank(cluster, machi
     run.assert_like_undisturbed(4, exactly=True)
 
 
+@pytest.mark.further
 def test_each_node_in_turn_loses_power_and_the_world_shrinks_and_grows_again(cluster, cluster_bucket, machine):
     """On S3, with a batch that three ranks cannot divide evenly, and host names that do not resolve."""
     run = Endless(machine, f"s3://{cluster_bucket}/run", cluster.folder(), "--dropout=0")
@@ -65,6 +66,7 @@ def test_each_node_in_turn_loses_power_and_the_world_shrinks_and_grows_again(clu
     run.assert_like_undisturbed(4, exactly=False)
 
 
+@pytest.mark.further
 def test_under_slurm_two_nodes_die_together_and_then_too_few_are_left(cluster, machine):
     folder = cluster.folder()
     run = Endless(machine, folder / "run", folder, "--dropout=0")
@@ -82,6 +84,7 @@ def test_under_slurm_two_nodes_die_together_and_then_too_few_are_left(cluster, m
     run.assert_like_undisturbed(4, exactly=False)
 
 
+@pytest.mark.further
 def test_a_node_dies_in_the_rendezvous_after_a_cut_off_node_which_then_returns(cluster, cluster_bucket, machine):
     run = Endless(machine, f"s3://{cluster_bucket}/run", cluster.folder(), "--persist-every=5")
     agents = {node: run.start_on(cluster, node, "nodes.max=4") for node in cluster.names[:4]}
@@ -121,6 +124,7 @@ def test_a_node_dies_in_the_rendezvous_after_a_cut_off_node_which_then_returns(c
     run.assert_like_undisturbed(4, exactly=True)
 
 
+@pytest.mark.further
 def test_a_node_on_the_wrong_network_is_named_and_one_setting_mends_it(cluster, machine):
     def run_on_two(folder, *extra):
         run = Endless(machine, folder / "run", folder, "--steps=2")

@@ -82,6 +82,7 @@ def test_agents_crash_freeze_leave_and_are_refused_on_bare_metal(machine):
     run.assert_like_undisturbed(3, exactly=True)
 
 
+@pytest.mark.further
 def test_training_goes_on_while_the_store_is_away_or_hangs(machine, bucket, s3_server):
     dead_after = 2
     runs = [
@@ -152,6 +153,7 @@ def test_a_job_that_is_signalled_while_run_dir_is_away_still_commits(machine):
     assert committed_steps(machine.folder / "ckpt")[-1] >= steps_done(run)[-1] - 1
 
 
+@pytest.mark.further
 def test_a_spare_does_not_keep_the_job_alive_when_run_dir_stays_away(machine):
     (script := machine.folder / "waits.py").write_text(
         "import os, time\nprint('begun')\nwhile not os.path.exists('away'):\n    time.sleep(0.05)\n"

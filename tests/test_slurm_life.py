@@ -113,6 +113,7 @@ def with_scontrol(folder, *lines):
     return {"PATH": f"{folder}:{os.environ['PATH']}"}
 
 
+@pytest.mark.further
 def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
     folder = cluster.folder()
     words = [*QUICK, "slurm.command_timeout=3", "--", SCRIPTS / "endless.py"]
@@ -170,6 +171,7 @@ def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
     assert cluster.leftovers() == {}
 
 
+@pytest.mark.further
 def test_jobs_go_on_end_and_requeue_without_their_batch_hosts(cluster, tmp_path):
     def start(name, options, *settings):
         gate = Gate(tmp_path / name, 2)
@@ -210,6 +212,7 @@ def test_jobs_go_on_end_and_requeue_without_their_batch_hosts(cluster, tmp_path)
     assert cluster.leftovers() == {}
 
 
+@pytest.mark.further
 def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
     hardware = BadHardware(tmp_path, n1="wrong")
     checked = [*QUICK, "check.on_start=true", *hardware.settings]
@@ -239,6 +242,7 @@ def test_a_bad_node_is_kept_out_until_it_is_forgiven(cluster, tmp_path):
     assert submit(cluster, "-N1", *QUICK, *where).wait().field("ExcNodeList") == "(null)"
 
 
+@pytest.mark.further
 def test_other_ways_to_start_site_settings_and_what_a_killed_job_leaves(cluster, tmp_path):
     def own_script(options, line, env=None):
         folder = cluster.folder()

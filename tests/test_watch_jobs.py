@@ -96,6 +96,7 @@ def test_a_straggler_is_swapped_for_a_spare_with_no_step_lost(machine):
     assert not job.events("failure")
 
 
+@pytest.mark.further
 def test_unequal_stages_and_a_pause_raise_nothing_and_the_last_nodes_are_kept(machine):
     stop, slow_from = machine.folder / "enough", 45
     faults = [fault(0, 0, 25, "pause", seconds=2)]
