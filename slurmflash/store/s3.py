@@ -229,7 +229,7 @@ class S3Store(Store):
         try:
             if bulk and not fsspec.config.conf.get("s3"):  # an endpoint or keys from there are known only to s3fs
                 with self._making:
-                    self._bulk = self._bulk or BulkClient(self._options)
+                    self._bulk = self._bulk or BulkClient(self._options, self._fs.session)
                 return self._bulk.call(method, into, Bucket=self._bucket, **arguments)
             # botocore's timeouts do not cover a server that stops reading what we send.
             return sync(self._fs.loop, request, timeout=2 * self._timeout)

@@ -17,8 +17,11 @@ _IN_CACHE = 512 << 10
 
 
 class BulkClient:
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._client = botocore.session.Session().create_client("s3", config=Config(**options))
+    def __init__(self, options: dict[str, Any], beside: botocore.session.Session | None) -> None:
+        session = botocore.session.Session()
+        if beside:  # it has parsed the description of S3 already, which takes longer than all the rest
+            session.register_component("data_loader", beside.get_component("data_loader"))
+        self._client = session.create_client("s3", config=Config(**options))
 
     def call(self, method: str, into: memoryview | None = None, **arguments: Any) -> Any:
         """Raises what s3fs would. `get_object` returns the bytes, or the part of `into` that has them."""
