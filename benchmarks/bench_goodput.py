@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import psutil
 from bench_s3 import minio
 from launchers import PEERS, flash, training
 
 KILL_EVERY_S = 15
-LONG_S, SHORT_S, STALL_S = 300, 60, 15
+LONG_S, SHORT_S, CALM_S = 300, 60, 20
 
 
 def rate(folder: Path, launcher: list[Any], how: str, seconds: int, *, every: int = 1, kills: bool = True) -> float:
@@ -26,13 +27,21 @@ def rate(folder: Path, launcher: list[Any], how: str, seconds: int, *, every: in
 
 def measure(folder: Path) -> Iterator[str]:
     torchrun = PEERS["torchrun"]
-    calm = rate(folder, torchrun, "never", SHORT_S, kills=False)
-    yield f"undisturbed and without saves: {calm:.2f} steps/s"
-    stall = max(0, 1 / rate(folder, torchrun, "dcp", STALL_S, kills=False) - 1 / calm)
-    every = max(1, round(math.sqrt(2 * stall * KILL_EVERY_S) * calm))  # Young's best interval
-    share = rate(folder, torchrun, "dcp", LONG_S, every=every) / calm
-    yield f"torchrun with DCP async every {every} steps, {LONG_S} s: {share:.1%}"
-    yield f"slurmflash, {LONG_S} s: {rate(folder, flash(), 'slurmflash', LONG_S) / calm:.1%}"
-    yield f"slurmflash on two nodes, {SHORT_S} s: {rate(folder, flash(2), 'slurmflash', SHORT_S) / calm:.1%}"
+    calms = [rate(folder, torchrun, "never", CALM_S, kills=False)]
+
+    def share(launcher: list[Any], how: str, seconds: int, every: int = 1) -> str:
+        """Of the calm rates just before and after. A virtual machine's host may hold the cores back meanwhile."""
+        before = psutil.cpu_times().steal
+        own = rate(folder, launcher, how, seconds, every=every)
+        stolen = psutil.cpu_times().steal - before
+        calms.append(rate(folder, torchrun, "never", CALM_S, kills=False))
+        return f"{seconds} s: {2 * own / sum(calms[-2:]):.1%} (the host took {stolen:.1f} s of CPU time)"
+
+    stall = max(0, 1 / rate(folder, torchrun, "dcp", CALM_S, kills=False) - 1 / calms[0])
+    every = max(1, round(math.sqrt(2 * stall * KILL_EVERY_S) * calms[0]))  # Young's best interval
+    yield f"torchrun with DCP async every {every} steps, {share(torchrun, 'dcp', LONG_S, every)}"
+    yield f"slurmflash, {share(flash(), 'slurmflash', LONG_S)}"
+    yield f"slurmflash on two nodes, {share(flash(2), 'slurmflash', SHORT_S)}"
     with minio(folder) as bucket:
-        yield f"slurmflash on S3, {SHORT_S} s: {rate(folder, flash(1, bucket), 'slurmflash', SHORT_S) / calm:.1%}"
+        yield f"slurmflash on S3, {share(flash(1, bucket), 'slurmflash', SHORT_S)}"
+    yield f"undisturbed and without saves: {min(calms):.2f} to {max(calms):.2f} steps/s"

@@ -1,7 +1,6 @@
 """Time and memory at ten times the usual size: 200,000 tensors, and one tensor of over 4 GiB."""
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -55,8 +54,7 @@ def one_case(folder: str, count: int, size: int) -> dict[str, str]:
             seconds["load from storage"] = timed(lambda: ckpt.load(state))
         until(lambda: not list(Path(shm).iterdir()), "the saver to clear up")
     assert last[-1] == -1 and last[0] == last[-2] == count
-    peaks = {"worker's peak with its slots": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, "saver's": saver_peak}
-    return {name: f"{value:.2f} s" for name, value in seconds.items()} | {n: f"{v >> 10} MiB" for n, v in peaks.items()}
+    return {name: f"{value:.2f} s" for name, value in seconds.items()} | {"saver's peak": f"{saver_peak >> 10} MiB"}
 
 
 if __name__ == "__main__":
