@@ -7,6 +7,7 @@ import sys
 import threading
 
 import pytest
+from harness import unavailable
 
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.snapshot import pages
@@ -14,6 +15,13 @@ from slurmflash.snapshot.pool import Pool
 from slurmflash.snapshot.slots import Slot
 
 SIZE = (24 << 20) + 12345
+
+
+def on_20_mib(folder, script):
+    if subprocess.run(["unshare", "-rm", "true"]).returncode:
+        unavailable("mount namespaces are not allowed here")
+    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=20m none "$0" && exec "$@"', folder]
+    return subprocess.run([*mount, sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
 
 
 @pytest.mark.parametrize("kernel", ["this", "without madvise"])
@@ -61,9 +69,31 @@ except OSError as error:
     print(error.errno, os.listdir(folder))
 Slot.create(folder, 17 << 20).view(0, 17 << 20)[:] = bytes(17 << 20)
 """
-    mount = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=20m none "$0" && exec "$@"', shm]
-    done = subprocess.run([*mount, sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    done = on_20_mib(shm, script)
     assert (done.returncode, done.stdout) == (0, f"{errno.ENOSPC} []\n"), done.stderr
+
+
+@pytest.mark.slow
+def test_saves_go_on_when_another_process_fills_shared_memory(shm, tmp_path):
+    script = f"""
+import contextlib, torch
+from slurmflash import Checkpointer
+state = {{"x": torch.zeros(1000)}}
+with Checkpointer({str(tmp_path)!r}, shm_dir={str(shm)!r}) as ckpt:
+    ckpt.save(1, state)
+    with open({str(shm / "filler")!r}, "wb", buffering=0) as filler:
+        for step in range(2, 7):
+            with contextlib.suppress(OSError):
+                while True:
+                    filler.write(bytes(4096))
+            state["x"].fill_(step)
+            ckpt.save(step, state)
+    state["x"].zero_()
+    print(ckpt.load(state), state["x"].mean().item())
+"""
+    done = on_20_mib(shm, script)
+    assert (done.returncode, done.stdout) == (0, "6 6.0\n"), done.stderr
+    assert done.stderr.count("(No space left on device): saves go on") == 1 and "committed step 6" in done.stderr
 
 
 def test_readying_a_slot_waits_for_a_save_that_is_copying(shm):

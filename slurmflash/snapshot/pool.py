@@ -62,7 +62,22 @@ class Pool:
         with self.lock:
             for slot in self._slots:
                 if slot.seal:
-                    slot.set_seal(replace(slot.seal, stored=True))
+                    with self.noting():
+                        slot.set_seal(replace(slot.seal, stored=True))
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Around a write that only the next keeper needs. Any process may fill shared memory, if only for a moment."""
+        try:
+            yield
+        except OSError as error:
+            if "noting" not in self._said:
+                self._said.add("noting")
+                self._emit(
+                    "warning",
+                    f"cannot write to {self._folder.parent.parent} ({error.strerror}): saves go on, but if this "
+                    "node's agent dies meanwhile, the job falls back to the mirror or the last commit",
+                )
 
     def paths(self, user: int) -> list[str]:
         with self.lock:
@@ -83,7 +98,8 @@ class Pool:
         with self.lock:
             slot.pins -= 1
             if seal:
-                slot.set_seal(seal)
+                with self.noting():
+                    slot.set_seal(seal)
             self.lock.notify_all()
 
     @contextlib.contextmanager

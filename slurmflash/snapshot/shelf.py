@@ -58,7 +58,8 @@ class Shelf:
             self.session = Session(key, savers, Sharing(savers))
             self.pool.settings = settings
             self.store.retry_for = settings.retry_for
-            (self._folder / SETTINGS).write_bytes(msgspec.json.encode(settings))
+            with self.pool.noting():
+                (self._folder / SETTINGS).write_bytes(msgspec.json.encode(settings))
             self.pool.freeze()
             self._lock.notify_all()
             return self.pool.seals()

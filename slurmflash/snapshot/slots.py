@@ -60,7 +60,8 @@ class Slot:
                 yield cls(path, size, spilled=path.is_symlink(), user=seal.rank, seal=seal)
 
     def set_seal(self, seal: Seal | None) -> None:
-        self.seal = None
+        """It holds for this keeper even if it cannot be written down for the next."""
+        self.seal = seal
         self.used = time.monotonic()
         if not seal:
             with contextlib.suppress(FileNotFoundError):
@@ -70,7 +71,6 @@ class Slot:
             data = encode(seal)
             while data:
                 data = data[file.write(data) :]
-        self.seal = seal
 
     @cached_property
     def _seal_path(self) -> str:
