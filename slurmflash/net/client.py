@@ -16,6 +16,7 @@ from slurmflash.errors import PeerError, SlurmflashError
 from slurmflash.net import wire
 
 _CONNECT_S = 10
+_REPLY = tuple[str, msgspec.Raw]  # the name of an error or "", and its text or the result
 
 
 @contextlib.contextmanager
@@ -48,7 +49,7 @@ class Client:
             with self._connection(timeout) as connection:
                 connection.settimeout(timeout)
                 wire.send(connection, (name, arguments))
-                error, result = wire.receive(connection, tuple[str, msgspec.Raw])
+                error, result = wire.receive(connection, _REPLY)
                 if into is not None and not error:
                     wire.receive_bulk(connection, into)
         except TimeoutError:
@@ -57,7 +58,7 @@ class Client:
             raise PeerError(f"no answer to `{name}` from {self.who}: {fault}") from None
         if error:
             raise getattr(errors, error, SlurmflashError)(msgspec.json.decode(result))
-        return msgspec.json.decode(result, type=returns)
+        return wire.decoder(returns).decode(result)
 
     def close(self) -> None:
         """Also ends the calls in progress."""

@@ -22,6 +22,7 @@ from slurmflash.store.records import printable
 F = TypeVar("F", bound=Callable[..., Any])
 _HANDSHAKE_S = 10
 _SHORTAGE_S = 0.05
+_CALL = tuple[str, dict[str, msgspec.Raw]]
 
 
 def remote(method: F) -> F:
@@ -78,7 +79,7 @@ class Server:
             service = self._service()
             try:
                 while True:
-                    name, arguments = wire.receive(connection, tuple[str, dict[str, msgspec.Raw]])
+                    name, arguments = wire.receive(connection, _CALL)
                     _answer(connection, service, name, arguments)
             finally:
                 service.disconnected()
@@ -100,7 +101,9 @@ def _admit(connection: socket.socket, token: str) -> bool:
     return True
 
 
-_hints = cache(get_type_hints)
+@cache
+def _decoders(method: Callable[..., Any]) -> dict[str, msgspec.json.Decoder[Any]]:
+    return {name: wire.decoder(kind) for name, kind in get_type_hints(method).items() if name != "return"}
 
 
 def _answer(connection: socket.socket, service: Service, name: str, raw: dict[str, msgspec.Raw]) -> None:
@@ -109,8 +112,8 @@ def _answer(connection: socket.socket, service: Service, name: str, raw: dict[st
             method = getattr(type(service), name, None)
             if method is None or not hasattr(method, "remote"):
                 raise SlurmflashError(f"unknown call {name!r}; do all nodes run the same slurmflash?")
-            hints = _hints(method)
-            result = method(service, **{key: msgspec.json.decode(raw[key], type=hints[key]) for key in raw})
+            decoders = _decoders(method)
+            result = method(service, **{key: decoders[key].decode(raw[key]) for key in raw})
             data = stack.enter_context(result.data) if isinstance(result, Bulk) else None
         except (SlurmflashError, OSError) as error:
             wire.send(connection, (type(error).__name__, printable(str(error))))

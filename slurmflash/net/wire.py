@@ -1,5 +1,6 @@
 """Messages on a socket: a length, JSON, and for bulk data the raw bytes and their checksum."""
 
+import functools
 import hmac
 import socket
 import struct
@@ -14,6 +15,12 @@ _CHUNK = 4 << 20
 NONCE = 32
 
 
+@functools.cache
+def decoder(kind: Any) -> msgspec.json.Decoder[Any]:
+    """Making one takes longer than a small message does."""
+    return msgspec.json.Decoder(kind)
+
+
 def send(connection: socket.socket, message: Any) -> None:
     data = msgspec.json.encode(message)
     connection.sendall(_LENGTH.pack(len(data)) + data)
@@ -23,7 +30,7 @@ def receive(connection: socket.socket, kind: Any) -> Any:
     (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
     if length > _LONGEST:
         raise ConnectionError(f"a message of {length} bytes is over the limit of {_LONGEST}")
-    return msgspec.json.decode(receive_exactly(connection, length), type=kind)
+    return decoder(kind).decode(receive_exactly(connection, length))
 
 
 def receive_exactly(connection: socket.socket, length: int) -> bytearray:
