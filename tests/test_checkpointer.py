@@ -14,11 +14,15 @@ import torch.distributed.checkpoint as dcp
 from harness import ROOT, until
 from harness.jobs import committed_steps
 from harness.stock import stock_load
+from hypothesis import example, given
+from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 from slurmflash import Checkpointer, CheckpointError, StateError
+from slurmflash.ckpt.walk import Walk
 from slurmflash.errors import UsageError
+from slurmflash.snapshot import index
 
 
 @pytest.fixture
@@ -62,6 +66,37 @@ VALUES = {
     "kinds": [collections.Counter("aab"), collections.OrderedDict(b=1, a=2), {3, 4}, collections.deque([1], 5)],
     "torch": [torch.bfloat16, torch.device("cpu"), torch.Size([2, 3])],
 }
+
+
+PLAIN = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=4)
+
+
+@given(st.recursive(PLAIN, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=2), inner)))
+@example([-float("inf")])
+@example({"loss": float("nan")})
+@example(["\udc80", -0.0])
+@example([2**64, 1e-08])
+def test_an_index_keeps_every_plain_value(tree):
+    content = {"format": index.FORMAT, "files": {}, "state": tree}
+    assert repr(index.read_index(index.write_index(content), "it")) == repr(content)
+
+
+def test_an_optimizer_is_keyed_by_the_parameters_that_it_has_at_each_save():
+    model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+    optim = torch.optim.SGD(model[0].parameters())
+
+    def names():
+        return [
+            group["params"] for group in Walk({"model": model, "optim": optim}, 1, False).tree["optim"]["param_groups"]
+        ]
+
+    assert names() == [["0.weight"]]
+    optim.add_param_group({"params": model[1].weight})
+    assert names() == [["0.weight"], ["1.weight"]]
+    model[0], model[1] = model[1], model[0]
+    assert names() == [["1.weight"], ["0.weight"]]
+    model[0].weight = nn.Parameter(torch.ones(2, 2))
+    assert names() == [["1.weight"], ["1"]]
 
 
 def test_state_and_generators_come_back_bit_for_bit(fresh):

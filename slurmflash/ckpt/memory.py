@@ -84,7 +84,10 @@ class Mappings:
 
 def copy(targets: list[torch.Tensor], sources: list[torch.Tensor], devices: Collection[torch.device]) -> None:
     """On this worker's threads. Copies to and from `devices` are queued, and waited for once."""
-    copy_on(side_streams(devices), targets, sources)
+    if devices:
+        copy_on(side_streams(devices), targets, sources)
+    else:
+        enqueue(targets, sources)
 
 
 def side_streams(devices: Collection[torch.device]) -> list[torch.Stream]:
@@ -128,4 +131,5 @@ def uncollected() -> Iterator[None]:
 
 
 def accelerators(tensors: Sequence[torch.Tensor]) -> list[torch.device]:
-    return list({tensor.device for tensor in tensors if not tensor.is_cpu})
+    each = {tensor.get_device(): tensor for tensor in tensors}  # a number is quicker to make than a device
+    return [tensor.device for tensor in each.values() if not tensor.is_cpu]

@@ -1,10 +1,12 @@
 """What modules and optimizers are called in a checkpoint, and which of their tensors DDP replicates."""
 
+import functools
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,7 +20,7 @@ Ranks = tuple[int, ...]
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Facts:
     keys: list[str]  # of the state dict, as the module gives them
     names: list[str]  # without wrappers
@@ -38,6 +40,7 @@ class ModuleView:
         if (facts := _facts.get(module)) is None or facts.keys != keys:
             traced = [_trace(module, key) for key in keys]
             facts = _facts[module] = _Facts(keys, [name for name, _ in traced], [ranks for _, ranks in traced])
+        self.facts = facts
         self.names = facts.names
         self.replicas = facts.replicas
 
@@ -69,34 +72,62 @@ def resizes_itself(module: nn.Module, key: str) -> bool:
     )
 
 
+@dataclass(frozen=True, eq=False)
+class Naming:
+    """Of an optimizer's parameters, in its order. While nothing changes, it is the same object."""
+
+    names: list[str]
+    replicas: list[Ranks | None]
+
+
+class _Known:
+    """Tensors by their `id`, so that a cached one keeps none of them alive."""
+
+    def __init__(self, modules: tuple[tuple[str, _Facts, tuple[int, ...]], ...]) -> None:
+        self.tensors: dict[int, tuple[str, str, Ranks | None]] = {}
+        for path, facts, ids in modules:
+            for tensor, name, ranks in zip(ids, facts.names, facts.replicas, strict=True):
+                self.tensors.setdefault(tensor, (path, name, ranks))
+
+
+_known = functools.lru_cache(4)(_Known)
+
+
+@functools.lru_cache(8)
+def _naming(known: _Known, ids: tuple[int, ...]) -> Naming:
+    found = [known.tensors.get(tensor) or ("", str(position), None) for position, tensor in enumerate(ids)]
+    uses = Counter(name for _, name, _ in found)
+    names = [name if uses[name] == 1 else f"{path}.{name}" for path, name, _ in found]
+    return Naming(names, [ranks for _, _, ranks in found])
+
+
 class Parameters:
     """The modules of one state, and from them the name and the replicas of each parameter."""
 
     def __init__(self, state: Mapping[Any, Any]) -> None:
         self._state = state
         self._views: dict[int, ModuleView] = {}
-        self._known: dict[int, tuple[str, str, Ranks | None]] | None = None
+        self._known: _Known | None = None
 
     def view(self, module: nn.Module) -> ModuleView:
         if id(module) not in self._views:
             self._views[id(module)] = ModuleView(module)
         return self._views[id(module)]
 
-    def of(self, optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, str, Ranks | None]]:
-        """In the optimizer's order. A parameter of no module in the state is named by its position."""
+    def naming(self, optimizer: torch.optim.Optimizer) -> Naming:
+        """A parameter of no module in the state is named by its position."""
         if self._known is None:
-            self._known = {}
-            for path, module in find(self._state, nn.Module):
-                view = self.view(module)
-                for tensor, name, ranks in zip(view.state.values(), view.names, view.replicas, strict=True):
-                    self._known.setdefault(id(tensor), (path, name, ranks))
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        found = [self._known.get(id(p)) or ("", str(position), None) for position, p in enumerate(parameters)]
-        uses = Counter(name for _, name, _ in found)
-        return [
-            (parameter, name if uses[name] == 1 else f"{path}.{name}", ranks)
-            for parameter, (path, name, ranks) in zip(parameters, found, strict=True)
-        ]
+            views = [(path, self.view(module)) for path, module in find(self._state, nn.Module)]
+            self._known = _known(tuple((path, v.facts, tuple(map(id, v.state.values()))) for path, v in views))
+        return _naming(self._known, tuple(map(id, _parameters(optimizer))))
+
+    def of(self, optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, str, Ranks | None]]:
+        naming = self.naming(optimizer)
+        return list(zip(_parameters(optimizer), naming.names, naming.replicas, strict=True))
+
+
+def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return chain.from_iterable(group["params"] for group in optimizer.param_groups)
 
 
 def find(node: Any, kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import nn
 
 from slurmflash.ckpt import values
-from slurmflash.ckpt.objects import Parameters, Ranks, Replicated, local_optimizer, stateful
+from slurmflash.ckpt.objects import Naming, Parameters, Ranks, Replicated, local_optimizer, stateful
 from slurmflash.ckpt.shards import Box, Boxes
 from slurmflash.errors import StateError
 from slurmflash.snapshot.index import TAG
@@ -55,6 +56,8 @@ class Walk:
             return self._node(node.value, path, tuple(range(self._world_size)))
         if kind is dict:
             return self._mapping(node, path + ".", replicas)
+        if kind is list and _PLAIN.issuperset(map(type, node)):
+            return node.copy()
         if kind in (list, tuple, deque):
             items = [
                 item if type(item) in _PLAIN else self._node(item, f"{path}.{position}", replicas)
@@ -136,20 +139,17 @@ class Walk:
         saved = optimizer.state_dict()
         if not {"state", "param_groups"} <= saved.keys():
             return self._node(saved, path, declared)
-        numbers = [number for group in saved["param_groups"] for number in group["params"]]
-        named = dict(zip(numbers, self._parameters.of(optimizer), strict=True))
-        order = sorted(saved["state"], key=str)
-        order.sort(key=named.__contains__, reverse=True)
-        found = [named.get(number) or (None, str(number), None) for number in order]
-        names, replicas = tuple(name for _, name, _ in found), [declared or ranks for _, _, ranks in found]
-        state = self._entries(path + ".state.", names, [saved["state"][number] for number in order], replicas)
-        groups = [{**group, "params": [named[n][1] for n in group["params"]]} for group in saved["param_groups"]]
+        numbers = tuple(chain.from_iterable(group["params"] for group in saved["param_groups"]))
+        name_of, order, names, replicas = _ordered(self._parameters.naming(optimizer), numbers, (*saved["state"],))
+        entries = list(map(saved["state"].__getitem__, order))
+        state = self._entries(path + ".state.", names, entries, [declared] * len(names) if declared else replicas)
+        groups = [{**group, "params": [*map(name_of.get, group["params"])]} for group in saved["param_groups"]]
         rest = {key: value for key, value in saved.items() if key != "state"} | {"param_groups": groups}
         return {"state": state, **self._mapping(rest, path + ".", declared)}
 
     def _entries(self, prefix: str, names: tuple[str, ...], entries: list[Any], replicas: list[Ranks | None]) -> Any:
         if set(map(type, entries)) == {dict} and len(forms := set(map(tuple, entries))) == 1:
-            fields, held = forms.pop(), [value for entry in entries for value in entry.values()]
+            fields, held = forms.pop(), list(chain.from_iterable(map(dict.values, entries)))
             if fields and TAG not in fields and _TEXT.issuperset(map(type, fields)) and _all_tensors(held):
                 return self._leaves(prefix, names, held, replicas, fields)
         each = zip(names, entries, replicas, strict=True)
@@ -166,6 +166,17 @@ class Walk:
 
 def _all_tensors(found: Iterable[Any]) -> bool:
     return all(issubclass(kind, torch.Tensor) for kind in set(map(type, found)))
+
+
+@functools.lru_cache(8)
+def _ordered(
+    naming: Naming, numbers: tuple[Any, ...], keys: tuple[Any, ...]
+) -> tuple[dict[Any, str], list[Any], tuple[str, ...], list[Ranks | None]]:
+    """Each parameter's name by its number; and the keys of an optimizer's state in order, with names and replicas."""
+    name_of = dict(zip(numbers, naming.names, strict=True))
+    replicas = dict(zip(numbers, naming.replicas, strict=True))
+    order = sorted(keys, key=lambda key: (key not in name_of, str(key)))
+    return name_of, order, tuple(name_of.get(key, str(key)) for key in order), [*map(replicas.get, order)]
 
 
 @functools.lru_cache(64)

@@ -8,13 +8,16 @@ A .distcp file is the length of its `Table`, the table, and then each tensor as 
 """
 
 import base64
+import contextlib
 import json
+import re
 import struct
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
 from slurmflash.errors import DamagedError, NewerFormatError
@@ -25,6 +28,7 @@ FORMAT = 1
 LENGTH = struct.Struct("<Q")
 LONGEST_TABLE = 1 << 30
 TAG = "$"
+_NOT_FINITE = re.compile(rb"\xcb[\x7f\xff][\xf0-\xff]")  # a float64 whose exponent is all ones
 
 # "part": of one tensor that is the same for all ranks. "own": may differ between ranks.
 # "buffer": may differ too, but the lowest rank's stands for all, as in DDP.
@@ -64,6 +68,14 @@ def read_table(read: Callable[[int, int], bytes | memoryview | None], where: str
     if head is None or len(head) != LENGTH.size or (length := LENGTH.unpack(head)[0]) > LONGEST_TABLE:
         raise DamagedError(f"{where} does not begin with a table of at most {LONGEST_TABLE >> 20} MiB")
     return decode(Table, bytes(read(LENGTH.size, length) or b""), where), body_start(length)
+
+
+def write_index(index: dict[str, Any]) -> bytes:
+    """msgspec is ten times quicker, but would write NaN and infinity as null. Their bits show in MessagePack."""
+    with contextlib.suppress(UnicodeEncodeError, OverflowError):  # a lone surrogate, or more than 64 bits
+        if not _NOT_FINITE.search(msgspec.msgpack.encode(index)):
+            return msgspec.json.encode(index)
+    return json.dumps(index, separators=(",", ":"), check_circular=False).encode()
 
 
 def read_index(data: bytes | None, where: str) -> dict[str, Any]:
