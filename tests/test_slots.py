@@ -11,6 +11,8 @@ from harness import unavailable
 
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.snapshot import pages
+from slurmflash.snapshot.home import Home
+from slurmflash.snapshot.model import About, File, Seal, SnapshotId
 from slurmflash.snapshot.pool import Pool
 from slurmflash.snapshot.slots import Slot
 
@@ -106,3 +108,26 @@ def test_readying_a_slot_waits_for_a_save_that_is_copying(shm):
     pool.unpin(copying)
     preparing.join(5)  # less than it would wait for a save that never ends
     assert len(pool.paths(1)) == 1
+
+
+def test_the_next_keeper_finds_a_slot_only_with_its_last_whole_seal(shm):
+    def seal(step, files):
+        held = tuple(File(name=f"file-{n}", size=1, group="g", rank=0) for n in range(files))
+        where = {"files": held, "offsets": tuple(range(files)), "groups": {"g": files}}
+        return Seal(history="h", id=SnapshotId(0, step, step), about=About(world_size=1), **where)
+
+    home = Home(shm / "home")
+    (folder := home.path / "shelf").mkdir()
+    slot = Slot.create(folder, 4096)
+    for step, files in enumerate([1, 200, 2]):  # the second outgrows the seal's file
+        slot.set_seal(seal(step, files))
+        (again,) = Slot.find(folder)
+        assert again.seal == seal(step, files)
+    again.set_seal(None)  # which it has not mapped
+    assert not list(folder.glob("*.seal"))
+    again.set_seal(seal(3, 1))
+    home.leave(keep_slots=True)
+    assert [found.seal for found in Slot.find(folder)] == [seal(3, 1)]
+    again.set_seal(None)
+    Home(home.path).leave(keep_slots=True)
+    assert not home.path.exists()

@@ -1,7 +1,6 @@
 """The path of `save`: lease a slot, copy into it, seal it. Also readies slots in the background."""
 
 import contextlib
-import json
 import threading
 import time
 from collections.abc import Mapping
@@ -25,12 +24,13 @@ from slurmflash.snapshot import index
 from slurmflash.snapshot.model import About, File, Seal, Shown, SnapshotId
 from slurmflash.snapshot.peers import QUICK_S
 from slurmflash.snapshot.pool import PREPARED
-from slurmflash.snapshot.worker_service import Lease, Opened
+from slurmflash.snapshot.worker_service import Lease, Opened, Sealed
 
 _PARK_S = 3600
 _INDEX_BYTES = 16 << 10  # the generators, and plain values
 _INDEX_BYTES_PER_TENSOR = 100
 _SLOW_COPY = 0.5e9  # bytes per second
+_SHORT_COPY = 32 << 20  # bytes; up to here, a call to the keeper is a tenth of a save or more
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Writer:
         self._mappings = mappings
         self._layout: Layout | None = None
         self._sharers: dict[str, Ranks] | None = None  # of the last save with that layout
+        self._ahead: tuple[Opened, Lease] | None = None  # what the last seal has leased for the next save
         self._prepared = 0  # the slot size that the background has been asked for
         self._preparing: threading.Thread | None = None
         self._unwanted = False
@@ -65,13 +66,16 @@ class Writer:
         self, opened: Opened, serial: int, step: int, walk: Walk, generators: dict[str, Any] | None, wanted: Wanted
     ) -> bool:
         """True if the worker is to park."""
+        ahead, self._ahead = self._ahead, None
         call, layout = self._link.client.call, self._layout_for(walk)
         content = {"format": index.FORMAT, "files": layout.groups, "generators": generators, "state": walk.tree}
         if walk.partitioned:
             content["partitioned"] = walk.partitioned
-        text = json.dumps(content, separators=(",", ":"), check_circular=False).encode()
-        with progress.phase("checkpoint"):
-            arranged, placed, lease = self._lease(layout, len(opened.neighbours) > 1, serial, step, len(text), wanted)
+        text = index.write_index(content)
+        lease = ahead[1] if ahead and ahead[0] is opened and not wanted.persist else None
+        arranged, placed, lease = self._lease(
+            layout, len(opened.neighbours) > 1, serial, step, len(text), wanted, lease
+        )
         size = placed.end + len(text)
         self.gave_up = not lease.persist if wanted.persist else self.gave_up
         self._mappings.keep(lease.owned)
@@ -83,10 +87,10 @@ class Writer:
         slot.warm(devices[0] if devices else None)
         if lease.layout != arranged.token:
             _frame(slot, arranged)
-        with torch.no_grad():
-            for position, row, rows in arranged.cuts:
-                sources[position] = sources[position].narrow(0, row, rows)
-        memory.copy(placed.frame(slot), placed.tensors, devices if placed.tensors else ())
+        for position, row, rows in arranged.cuts:
+            sources[position] = sources[position].detach().narrow(0, row, rows)
+        if wanted.files:
+            memory.copy(placed.frame(slot), placed.tensors, devices if placed.tensors else ())
         slot.buffer[placed.end : size] = text
 
         own_index = File(name=index.index_name(self._rank), size=len(text), group="index", rank=self._rank)
@@ -102,9 +106,15 @@ class Writer:
         )
 
         def sealed() -> bool:
-            parks = call("seal", bool, QUICK_S, path=lease.path, seal=seal, layout=arranged.token)
+            asked: dict[str, Any] = {"path": lease.path, "seal": seal, "layout": arranged.token}
+            short = size <= _SHORT_COPY and not self.overlap  # only a save that blocks can be made again
+            answer = call("seal", Sealed | None, QUICK_S, **asked, sharers=self._sharers, ahead=size if short else 0)
+            if answer is None:
+                self._sharers = None
+                return self.save(opened, serial, step, walk, generators, wanted)
+            self._ahead = (opened, answer.next) if answer.next else None
             self._prepare(size, devices)
-            return bool(parks)
+            return bool(answer.park)
 
         copy = Copy(step, arranged.token, walk, arranged.leaves, _views(slot, arranged), sources, devices, sealed)
         if self.overlap and self.overlap.begin(copy):
@@ -134,9 +144,16 @@ class Writer:
             self._link.client.call("trim", None, QUICK_S)
 
     def _lease(
-        self, layout: Layout, sharing: bool, serial: int, step: int, index_size: int, wanted: Wanted
+        self,
+        layout: Layout,
+        sharing: bool,
+        serial: int,
+        step: int,
+        index_size: int,
+        wanted: Wanted,
+        ahead: Lease | None,
     ) -> tuple[Arrangement, Placed, Lease]:
-        """It takes one call while the ranks that share stay the same."""
+        """While the ranks that share stay the same, it takes one call, or none if the lease made `ahead` will do."""
         call, limit = self._link.client.call, self._settings.max_wait + self._settings.timeout
         while True:
             sharers = assumed = self._sharers if sharing and serial > 1 else None
@@ -146,14 +163,18 @@ class Writer:
                 # With a new group, a short wait for the neighbours is cheaper than copying their shares.
                 patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
                 asked: dict[str, Any] = {"serial": serial, "groups": [*layout.shared], "patience": patience}
-                sharers = self._sharers = call("share", dict[str, Ranks], QUICK_S, **asked)
+                with progress.phase("checkpoint"):
+                    sharers = self._sharers = call("share", dict[str, Ranks], QUICK_S, **asked)
             arranged = layout.arrange(sharers)
             placed = Placed(wanted.files, self._rank, arranged.size)
-            self._first_slot.wait(self._settings.timeout)
+            if ahead and placed.end + index_size <= ahead.size:
+                return arranged, placed, ahead
             asked = {"serial": serial, "step": step, "size": placed.end + index_size, "persist": wanted.persist}
-            if lease := call("lease", Lease | None, limit, **asked, sharers=assumed):
-                return arranged, placed, lease
-            self._sharers = None
+            with progress.phase("checkpoint"):
+                self._first_slot.wait(self._settings.timeout)
+                if lease := call("lease", Lease | None, limit, **asked, sharers=assumed):
+                    return arranged, placed, lease
+            self._sharers = ahead = None  # that call has taken it back
 
     def _layout_for(self, walk: Walk) -> Layout:
         if self._layout is None or self._layout.signature != signature(walk):

@@ -10,6 +10,7 @@ from pathlib import Path
 import filelock
 
 from slurmflash.errors import UsageError
+from slurmflash.snapshot.seals import is_sealed
 
 _LOCK_S = 2  # another job's sweep may hold the lock for a moment
 
@@ -55,7 +56,7 @@ class Home:
         return swept
 
     def leave(self, *, keep_slots: bool) -> None:
-        if not keep_slots or not any(self.path.glob("*/*.seal")):
+        if not keep_slots or not any(map(is_sealed, self.path.glob("*/*.seal"))):
             remove(self.path)
         self._lock.release()
 

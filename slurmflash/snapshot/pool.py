@@ -96,7 +96,7 @@ class Pool:
 
     def unpin(self, slot: Slot, seal: Seal | None = None) -> None:
         with self.lock:
-            slot.pins -= 1
+            slot.pins, slot.idle = slot.pins - 1, False
             if seal:
                 with self.noting():
                     slot.set_seal(seal)
@@ -143,6 +143,16 @@ class Pool:
                 f"no room for {human(size)} in {self._folder.parent.parent}, and none in {spill} "
                 f"({error.strerror}); ask for more memory, or set ckpt.shm_dir or ckpt.spill_dir"
             ) from None
+
+    def take_ahead(self, size: int, user: int) -> Slot | None:
+        """As `take`, for a rank's next save. Only a slot that the rank has, and that is free now."""
+        with self.lock:
+            for slot in self._slots:
+                if slot.user == user and slot.size >= size and not slot.spilled and self._free(slot):
+                    slot.set_seal(None)
+                    slot.pins, slot.idle = 1, True
+                    return slot
+        return None
 
     def prepare(self, size: int, user: int, count: int) -> None:
         """Makes sure of `count` slots for a rank's coming saves, as far as there is room to spare."""
@@ -207,7 +217,7 @@ class Pool:
         slot.delete()
 
     def _being_written(self) -> bool:
-        return any(slot.pins and not slot.seal and slot.user is not None for slot in self._slots)
+        return any(slot.pins and not (slot.seal or slot.idle) and slot.user is not None for slot in self._slots)
 
     def _free(self, slot: Slot, *, pressed: bool = False) -> bool:
         mirrored = self._status and slot.seal and slot.seal.id in self._status.mirror_holds and not pressed

@@ -1,6 +1,5 @@
 """Slots: files in shared memory that outlive workers and agents. A seal beside one says what it holds."""
 
-import contextlib
 import os
 import secrets
 import time
@@ -13,7 +12,7 @@ from slurmflash.errors import SlurmflashError
 from slurmflash.snapshot import pages
 from slurmflash.snapshot.home import remove_slot
 from slurmflash.snapshot.model import Seal
-from slurmflash.store.records import decode, encode
+from slurmflash.snapshot.seals import SealFile
 
 
 @dataclass(eq=False)
@@ -25,6 +24,7 @@ class Slot:
     seal: Seal | None = None
     layout: str = ""  # the headers that are in place, which the same rank need not write again
     pins: int = 0  # reads and writes in progress
+    idle: bool = False  # pinned for a save that has not begun
     used: float = field(default_factory=time.monotonic)
 
     @classmethod
@@ -50,7 +50,7 @@ class Slot:
         """What an earlier keeper left."""
         for path in folder.glob("*.slot"):
             try:
-                seal = decode(Seal, path.with_suffix(".seal").read_bytes(), str(path))
+                seal = SealFile(path.with_suffix(".seal")).read()
                 size = path.stat().st_size
                 if any(at + file.size > size for at, file in zip(seal.offsets, seal.files, strict=True)):
                     raise ValueError("cut short")
@@ -63,21 +63,15 @@ class Slot:
         """It holds for this keeper even if it cannot be written down for the next."""
         self.seal = seal
         self.used = time.monotonic()
-        if not seal:
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(self._seal_path)
-            return
-        with open(self._seal_path, "wb", buffering=0) as file:  # a torn one is no valid JSON
-            data = encode(seal)
-            while data:
-                data = data[file.write(data) :]
+        self._seal_file.write(seal) if seal else self._seal_file.blank()
 
     @cached_property
-    def _seal_path(self) -> str:
-        return str(self.path.with_suffix(".seal"))
+    def _seal_file(self) -> SealFile:
+        return SealFile(self.path.with_suffix(".seal"))
 
     def delete(self) -> None:
-        self.set_seal(None)
+        self.seal = None
+        self._seal_file.delete()
         remove_slot(self.path)
 
     def view(self, offset: int, size: int) -> memoryview:

@@ -1,5 +1,6 @@
 """What a keeper knows of one Checkpointer. It may call over several connections, and lose any but its anchor."""
 
+import contextlib
 from dataclasses import dataclass, field
 
 from slurmflash.snapshot.model import SessionKey, Source
@@ -17,7 +18,17 @@ class Tenant:
     source: Source | None = None
     borrowed: bool = False  # the hub holds the source for it
     pinned: list[Slot] = field(default_factory=list)
+    ahead: list[Slot] = field(default_factory=list)  # leased for its next save, which it may begin without a word
+    gone: bool = False  # its anchor has hung up
 
     def release(self) -> None:
-        while self.pinned:
-            self.shelf.pool.unpin(self.pinned.pop())
+        self._unpin(self.pinned)
+
+    def release_ahead(self) -> None:
+        self._unpin(self.ahead)
+
+    def _unpin(self, slots: list[Slot]) -> None:
+        with contextlib.suppress(IndexError):  # the threads of two connections may both be here
+            while True:
+                slot = slots.pop()
+                self.shelf.pool.unpin(slot)

@@ -16,6 +16,7 @@ from slurmflash.snapshot.keeper import Keeper
 from slurmflash.snapshot.ledger import Report
 from slurmflash.snapshot.model import Node, Place, Rewind, Seal, SessionKey, Source, Status
 from slurmflash.snapshot.peers import QUICK_S
+from slurmflash.snapshot.slots import Slot
 from slurmflash.snapshot.tenant import Tenant
 
 
@@ -26,9 +27,15 @@ class Opened(Struct, frozen=True):
 
 class Lease(Struct, frozen=True):
     path: str
+    size: int
     layout: str
     persist: bool  # false if the persist had to be given up
     owned: list[str]  # this rank's slots; it may unmap any others
+
+
+class Sealed(Struct, frozen=True):
+    park: bool
+    next: Lease | None  # for the next save, which then takes only the call that seals it
 
 
 class WorkerService(Service):
@@ -54,6 +61,7 @@ class WorkerService(Service):
     ) -> Opened:
         """A guest only reads, in that session or any later one."""
         node, tenant = self._keeper.node(key.generation), self._tenant
+        tenant.release_ahead()
         tenant.shelf = self._keeper.shelf_for(settings)
         hub = self._keeper.peers.world.nodes[0]
         status = self._keeper.peers.call(
@@ -94,10 +102,9 @@ class WorkerService(Service):
         self, serial: int, step: int, size: int, persist: bool, sharers: dict[str, tuple[int, ...]] | None
     ) -> Lease | None:
         """With `sharers`, those of the last save, it stands in for `share`. None if they have changed."""
-        if sharers is not None and self.share(serial, [*sharers], 0) != sharers:
+        self._tenant.release_ahead()
+        if not self._admit(serial, sharers):
             return None
-        self._release()
-        self._tenant.shelf.check(self._tenant.key)
         if persist and not self._tenant.shelf.await_turn(self._tenant.key, serial):
             persist = False
             self._keeper.emit(
@@ -109,25 +116,34 @@ class WorkerService(Service):
         slot = self._tenant.shelf.pool.take(size, self._tenant.rank)
         assert slot
         self._tenant.pinned.append(slot)
-        layout, slot.layout = slot.layout, ""
-        return Lease(str(slot.path), layout, persist, self._tenant.shelf.pool.paths(self._tenant.rank))
+        return self._hand_over(slot, persist=persist)
 
     @remote
-    def seal(self, path: str, seal: Seal, layout: str) -> bool:
-        """True if the worker is to park."""
-        session = self._tenant.shelf.current(self._tenant.key)
-        slot = next(slot for slot in self._tenant.pinned if str(slot.path) == path)
-        self._tenant.pinned.remove(slot)
-        self._tenant.sealed = seal.id.serial
+    def seal(
+        self, path: str, seal: Seal, layout: str, sharers: dict[str, tuple[int, ...]] | None, ahead: int
+    ) -> Sealed | None:
+        """With `ahead`, it also leases that many bytes for the next save, if a slot is free.
+
+        Such a save has had no call of `lease`, so its `sharers` are checked here. None if they have changed.
+        """
+        tenant = self._tenant
+        leased = tenant.ahead if any(str(slot.path) == path for slot in tenant.ahead) else tenant.pinned
+        if leased is tenant.ahead and not self._admit(seal.id.serial, sharers):
+            return None
+        session = tenant.shelf.current(tenant.key)
+        leased.remove(slot := next(slot for slot in leased if str(slot.path) == path))
+        tenant.sealed = seal.id.serial
         slot.layout = layout
-        self._tenant.shelf.pool.unpin(slot, seal)
+        tenant.shelf.pool.unpin(slot, seal)
+        lease = None
+        if ahead and (free := tenant.shelf.pool.take_ahead(ahead, tenant.rank)):
+            tenant.ahead.append(free)
+            lease = self._hand_over(free, persist=False)
         self._keeper.highest_step = max(seal.id.step, self._keeper.highest_step or 0)
         if park := self._keeper.parking:
             session.parked = min(seal.id.serial, session.parked or seal.id.serial)
-        self._tenant.shelf.report(
-            self._tenant.key, Report(self._tenant.rank, seal.id.serial, seal.id.step, seal.persist)
-        )
-        return park
+        tenant.shelf.report(tenant.key, Report(tenant.rank, seal.id.serial, seal.id.step, seal.persist))
+        return Sealed(park, lease)
 
     @remote
     def sealed(self) -> int:
@@ -200,12 +216,27 @@ class WorkerService(Service):
         return self._keeper.parking
 
     def disconnected(self) -> None:
-        if not self._keeper.tenants.pop(self._anchors, None):
-            return
-        self._release()
-        if self._tenant.saves:
+        tenant = self._tenant
+        if anchored := bool(self._keeper.tenants.pop(self._anchors, None)):
+            tenant.gone = True
+        if tenant.gone:  # on any of its connections, as a call in progress may have taken more since
+            tenant.release_ahead()
+            self._release()
+        if anchored and tenant.saves:
             with contextlib.suppress(PeerError):
-                self._tenant.shelf.report(self._tenant.key, Report(self._tenant.rank))
+                tenant.shelf.report(tenant.key, Report(tenant.rank))
+
+    def _admit(self, serial: int, sharers: dict[str, tuple[int, ...]] | None) -> bool:
+        """Whether a save may go on with the sharers that it assumes."""
+        if sharers is not None and self.share(serial, [*sharers], 0) != sharers:
+            return False
+        self._release()
+        self._tenant.shelf.check(self._tenant.key)
+        return True
+
+    def _hand_over(self, slot: Slot, *, persist: bool) -> Lease:
+        layout, slot.layout = slot.layout, ""
+        return Lease(str(slot.path), slot.size, layout, persist, self._tenant.shelf.pool.paths(self._tenant.rank))
 
     def _release(self) -> None:
         tenant = self._tenant
