@@ -154,6 +154,9 @@ def test_options_are_told_from_settings():
         ("-N2 per_node=3 -- good.py", "the nearest is worker.per_node"),
         ("-N2 -D nowhere -- good.py", "there is no folder nowhere"),
         ("--array=0-3 run.dir=a -- good.py", "as in run.dir=a-%a"),
+        ("-N2 -x n[a-b] -- good.py", "--exclude takes a host list such as"),
+        ("-N2 --nodelist=n[1-2 -- good.py", "--nodelist takes a host list such as"),
+        ("-N2 -x ./hosts -- good.py", "--exclude: cannot read ./hosts"),
         ("-N2 -- good.py", ""),
     ],
 )
@@ -166,6 +169,21 @@ def test_submit_queues_only_what_can_run(tmp_path, monkeypatch, capsys, words, e
     assert main(["submit", *words.split()]) == (2 if error else 0)
     assert error in capsys.readouterr().err
     assert (tmp_path / "queued").exists() == (not error)
+
+
+def test_submit_adds_bad_nodes_to_the_exclusions_in_a_file_but_keeps_those_asked_for(tmp_path, monkeypatch):
+    program(tmp_path, "sbatch", 'printf "%s\\n" "$@" >queued')
+    program(tmp_path, "scontrol", "echo 'ClusterName = here'")
+    program(tmp_path, "sinfo", "echo n1 n2 n3 n4 n5 n6")
+    (tmp_path / "good.py").write_text("pass")
+    (tmp_path / "unwanted").write_text("n[1-2]  # old\r\n\r\nn3\r\n")
+    (tmp_path / "wanted").write_text("n5\n")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    for node in ("n4", "n5"):
+        Memory("").remember(node, "here", "faulty", "7", 60)
+    assert main(["submit", "-N1", "-x", "./unwanted", "-w./wanted", "--", "good.py"]) == 0
+    assert option((tmp_path / "queued").read_text().split("\n"), "--exclude", "-x") == "n1,n2,n3,n4"
 
 
 def test_a_chain_keeps_its_name_its_task_and_the_users_exclusions():

@@ -53,7 +53,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     from slurmflash.config.bounds import bounds
     from slurmflash.config.load import load
     from slurmflash.proc.command import parse
-    from slurmflash.slurm.submission import Submission, option
+    from slurmflash.slurm.submission import Submission, hosts, option
 
     if {"-h", "--help"} & set(arguments.words):
         arguments.show_help()
@@ -61,6 +61,9 @@ def _submit(arguments: argparse.Namespace) -> int:
     if not arguments.script:
         raise UsageError(f"no script given; the form is: {_USAGE}")
     options, files, settings = sort_words(arguments.words)
+    unwanted, required = hosts(options, "--exclude", "-x"), hosts(options, "--nodelist", "-w")
+    if "/" in option(options, "--exclude", "-x"):  # our own exclusions cannot be added to a file's name
+        options.append(f"--exclude={','.join(unwanted)}")
     if not os.path.isdir(folder := option(options, "--chdir", "-D") or "."):
         raise UsageError(f"--chdir: there is no folder {folder}")
     with contextlib.chdir(folder):
@@ -82,7 +85,7 @@ def _submit(arguments: argparse.Namespace) -> int:
         words=(*(f"--config={file}" for file in files), *settings, "--", *arguments.script),
         folder=os.getcwd(),
         python=sys.executable,
-        excluded=_exclusions(config, options, min(sizes, default=1)),
+        excluded=_exclusions(config, option(options, "--partition", "-p"), unwanted, required, min(sizes, default=1)),
     )
     try:
         return subprocess.run(submission.command(), check=False).returncode  # with --wait, for as long as the job
@@ -98,12 +101,12 @@ def _check_syntax(path: str) -> None:
         raise UsageError(f"{path} is not valid Python: {error}") from None
 
 
-def _exclusions(config: "Config", options: Sequence[str], size: int) -> tuple[str, ...]:
-    from slurmflash.slurm.allocation import expand_hosts
+def _exclusions(
+    config: "Config", partition: str, unwanted: Sequence[str], required: Sequence[str], size: int
+) -> tuple[str, ...]:
     from slurmflash.slurm.commands import Slurm
     from slurmflash.slurm.memory import Memory
     from slurmflash.slurm.requeue import affordable
-    from slurmflash.slurm.submission import option
 
     def say(text: str) -> None:
         print(f"slurmflash: {text}", file=sys.stderr)
@@ -113,15 +116,10 @@ def _exclusions(config: "Config", options: Sequence[str], size: int) -> tuple[st
         if not memory.recall():
             return ()
         reasons = {bad.node: bad.reason for bad in memory.recall(slurm.insist(slurm.cluster))}
-        usable = slurm.insist(lambda: slurm.nodes(option(options, "--partition", "-p")))
+        usable = slurm.insist(lambda: slurm.nodes(partition)) - set(unwanted)
     except SlurmflashError as error:
         say(f"warning: no node is excluded: {error}")
         return ()
-    try:
-        usable -= set(expand_hosts(option(options, "--exclude", "-x")))
-        required = expand_hosts(option(options, "--nodelist", "-w"))
-    except ValueError:
-        raise UsageError("--exclude and --nodelist take host lists such as n[1-4],gpu7") from None
     excluded = affordable(reasons, usable, required, size)
     for name in sorted(usable & reasons.keys()):
         verb = "excluding" if name in excluded else "warning: the job cannot do without"

@@ -66,6 +66,22 @@ def option(options: Sequence[str], long: str, short: str) -> str:
     return value
 
 
+def hosts(options: Sequence[str], long: str, short: str) -> tuple[str, ...]:
+    """Of an option that takes a host list or, if it has a slash, a file of those."""
+    text = value = option(options, long, short)
+    try:
+        if "/" in value:
+            with open(value, encoding="utf-8-sig") as file:
+                text = ",".join(re.sub("#.*", "", file.read()).split())
+        if re.fullmatch(r"([^][]|\[[^][]*\])*", text):
+            return expand_hosts(text)
+    except OSError as error:
+        raise UsageError(f"{long}: cannot read {value}: {error.strerror}") from None
+    except ValueError:
+        pass
+    raise UsageError(f"{long} takes a host list such as n[1-4],gpu7, or a file of those, not {value!r}")
+
+
 def outside_job(env: Mapping[str, str]) -> dict[str, str]:
     """Without what describes this job, which the next would inherit."""
     ours = ("SLURM_", "SLURMD_", "SRUN_", "SLURMFLASH_JOB", "CUDA_VISIBLE_", "ROCR_VISIBLE_", "GPU_DEVICE_ORDINAL")
