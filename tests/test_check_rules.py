@@ -1,6 +1,7 @@
 """The decisions of a check, on made-up clusters: no process, store or clock."""
 
 import itertools
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import pynvml
 import pytest
 from harness.checks import found_slow, seeded_cluster
 from msgspec.structs import replace
+from simulation.script import play
 
 from slurmflash.check import cores, nvml, policy, verdict
 from slurmflash.check.records import Fault, Finding, Hardware, Reading, Report, Verdict
@@ -220,6 +222,23 @@ def test_what_a_job_does_about_a_verdict():
     assert barred(state(), a="faulty", b="undecided") == "a!"
     assert barred(state(), a="faulty", trusted=False) == ""
     assert barred(state(spares="c", barred={"c": "faulty"}), c="faulty") == ""
+
+
+@pytest.mark.parametrize(("word", "members"), [("slow", "[n0 n1]"), ("faulty", None)])
+def test_a_node_that_a_check_barred_is_taken_back_when_no_other_is_left_only_if_it_is_slow(word, members):
+    found = Verdict(id="", nodes={"b": Finding(verdict=word, reason="matmul")})
+    why = policy.measures(state(spares="c"), found, Check(exclude_stragglers=True), trusted=True).barred["b"]
+    commands = [
+        "job least=2 most=2",
+        "start n0 n1 n2",
+        "wait 10",
+        f"bar n1 {why}",
+        "wait 10",
+        "power-off n2",
+        "wait 10",
+    ]
+    story = play("\n".join(f"> {command}" for command in commands))
+    assert re.findall(r"running (\[.*?\])", story) == ["[n0 n1]", "[n0 n2]", *filter(None, [members])]
 
 
 def test_nvml_tells_faults_from_notes_and_may_be_absent(monkeypatch):

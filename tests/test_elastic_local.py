@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from harness import SCRIPTS, until
+from harness import ROOT, SCRIPTS, until
 from harness.elastic import Endless
 from harness.jobs import cli, committed_steps
 
@@ -142,15 +142,17 @@ def test_records_of_earlier_launches_are_pruned(machine):
     job.wait()
 
 
-def test_a_job_that_is_signalled_while_run_dir_is_away_still_commits(machine):
+def test_a_job_that_is_signalled_while_run_dir_is_away_still_commits_even_if_that_outlasts_its_grace(machine):
     run = Endless(machine, machine.run_dir, machine.folder)
-    job = run.start_here("nodes.local=2", f"ckpt.dir={machine.folder}/ckpt", "worker.stop_grace=6")
+    slow = {"PYTHONPATH": f"{ROOT}:{SCRIPTS / 'slow_storage'}", "SLOW_STORAGE_S": "4"}
+    job = run.start_here("nodes.local=2", f"ckpt.dir={machine.folder}/ckpt", "worker.stop_grace=2", env=slow)
     run.trains_on(2)
     machine.run_dir.rename(machine.folder / "away")
     run.expect("cannot reach")
     job.process.terminate()
     job.wait(3)
     assert committed_steps(machine.folder / "ckpt")[-1] >= steps_done(run)[-1] - 1
+    assert float(job.find(r"committed step .* in ([\d.]+) s")[-1]) >= 4
 
 
 @pytest.mark.further

@@ -122,3 +122,14 @@ def test_sharded_and_compiled_steps_are_metered(tmp_path, kind):
     reading = json.loads(ran.stdout)
     assert (reading["steps"], reading["timed"], reading["waiting"]) == (5, 4, False) and reading["replicas"]
     assert all(0 < own <= whole for own, whole in reading["times"])
+
+
+def test_an_init_from_that_never_returns_is_a_hang(machine):
+    (script := machine.folder / "stuck.py").write_text(
+        "import time, torch, slurmflash\n"
+        "torch.save({'x': torch.ones(1)}, 'base.pt')\n"
+        "torch.load = lambda *_, **__: time.sleep(999)  # as on a mount that hangs\n"
+        "slurmflash.Checkpointer().load({'x': torch.zeros(1)}, init_from='base.pt')\n"
+    )
+    job = machine.run(*QUICK, "nodes.local=1", "ckpt.timeout=3", "worker.max_restarts=0", "--", script).wait(1, 60)
+    assert len(job.events("hang")) == 1 and job.find("in init_from") and job.find(r"phase 'checkpoint' \(3 s\)")

@@ -70,7 +70,8 @@ def _do(world, verb, words):
             world.ask(lambda state, here: control.scale(state, here, None, words, []))
         case "bar":
             cause = Cause(kind="resize", text=f"{words[0]} is barred")
-            agent().note(wish=Wish(generation=agent().crew.generation, cause=cause, barred={words[0]: words[1]}))
+            barred = {words[0]: " ".join(words[1:])}
+            agent().note(wish=Wish(generation=agent().crew.generation, cause=cause, barred=barred))
         case "stop":
             world.ask(control.stop)
         case "finish":

@@ -7,7 +7,7 @@ _replace = os.replace
 
 
 def _slow_replace(source, target, **options):
-    if str(target).endswith(".distcp") and "/rank-" in str(target):
+    if str(target).endswith(".json") and "/rank-" in str(target):
         time.sleep(float(os.environ["SLOW_STORAGE_S"]))
     _replace(source, target, **options)
 
