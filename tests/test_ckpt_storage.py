@@ -5,13 +5,16 @@ import itertools
 import os
 import shutil
 import threading
+import time
 
 import pytest
+import torch
 from harness import until
 from harness.keeper import node, numbered  # noqa: F401
 from harness.s3proxy import S3Proxy
 
 from slurmflash import CheckpointError
+from slurmflash.store import open_store
 
 # ruff: noqa: F811
 
@@ -136,6 +139,46 @@ def unfinished_uploads(s3_server, bucket, proxy):
     assert keys
     listed = [s3_server.fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=key) for key in keys]
     return [upload for page in listed for upload in page.get("Uploads", [])]
+
+
+@pytest.mark.slow
+def test_a_large_reply_that_breaks_off_is_asked_for_again_and_whole_ones_keep_their_connection(bucket, proxy):
+    store, data = open_store(f"s3://{bucket}/a"), os.urandom(2 << 20)
+    store.put("x", data)
+    proxy.fault = lambda method, path: "halved" if method == "GET" and not proxy.fired else None
+    counts = []
+    for _ in range(3):
+        assert store.get_into("x", memoryview(back := bytearray(len(data)))) == len(data) and back == data
+        counts.append(proxy.connections)
+    assert proxy.fired == ["halved"] and len(set(counts)) == 1
+
+
+@pytest.mark.parametrize("full", [False, True])
+def test_a_download_touches_no_page_before_it_is_reserved_and_finds_other_room_if_one_cannot_be(
+    node, monkeypatch, full
+):
+    state = {"x": torch.rand(10 << 20)}
+    with node.open() as ckpt:
+        ckpt.save(1, state)
+    allocate, read, reserved, reads = os.posix_fallocate, os.preadv, set(), []
+
+    def slowly(descriptor, start, length):
+        if length > 1 and start == 24 << 20:
+            time.sleep(0.2)
+            if full and os.readlink(f"/proc/self/fd/{descriptor}").startswith("/dev/shm"):
+                raise OSError(errno.ENOSPC, "No space left on device")
+        allocate(descriptor, start, length)
+        reserved.update(range(start >> 20, (start + length) >> 20))
+
+    def noted(descriptor, buffers, start):
+        reads.append(reserved.issuperset(range(start >> 20, (start + len(buffers[0])) >> 20)))
+        return read(descriptor, buffers, start)
+
+    monkeypatch.setattr(os, "posix_fallocate", slowly), monkeypatch.setattr(os, "preadv", noted)
+    with node.reboot().open() as ckpt:
+        assert ckpt.load(loaded := {"x": torch.zeros(10 << 20)}) == 1 and torch.equal(loaded["x"], state["x"])
+    assert len(reads) >= 3 and all(reads)
+    assert any("straight to files" in text for text in node.said("warning")) == full
 
 
 @pytest.mark.slow

@@ -6,9 +6,11 @@ to any user, whatever the tmpfs was mounted with. Elsewhere, or in fragmented me
 
 import contextlib
 import ctypes
+import errno
 import functools
 import mmap
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -65,25 +67,56 @@ def populate(view: memoryview, advice: int) -> None:
             return
 
 
-def reserve(descriptor: int, size: int, give_way: Callable[[], object] | None = None) -> None:
+class NoRoom(OSError):
+    pass
+
+
+class Reservation:
     """Gives a new file in shared memory all its pages, because touching one that a full tmpfs cannot give is SIGBUS.
 
-    With `give_way`, which is called every few milliseconds, it takes one core. Without, it hurries.
+    It works in the background, from the file's start on. With `give_way`, which is called every few milliseconds, it
+    takes one core. Without, it hurries.
     """
-    os.ftruncate(descriptor, size)
-    huge = _huge() > mmap.PAGESIZE
 
-    def stride(start: int) -> None:
-        nonlocal huge
-        if give_way:
-            give_way()
-        length = min(_STRIDE, size - start)
-        if huge and length == _STRIDE and not _collapse(descriptor, start):
-            huge = False  # each further try might compact memory in vain
+    def __init__(self, descriptor: int, size: int, give_way: Callable[[], object] | None = None) -> None:
+        os.ftruncate(descriptor, size)
+        self._size = size
+        self._give_way = give_way
+        self._huge = _huge() > mmap.PAGESIZE
+        self._changed = threading.Condition()
+        self._reserved = 0
+        self._error: OSError | None = None
+        threading.Thread(target=self._run, args=(os.dup(descriptor),), name="reserve", daemon=True).start()
+
+    def wait(self, end: int) -> None:
+        """For the pages before that offset. No step of the work waits for anything but the kernel and `give_way`."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._reserved >= end or self._error)
+            if self._error:
+                raise NoRoom(*self._error.args)
+
+    def _run(self, descriptor: int) -> None:
+        try:
+            with ThreadPoolExecutor(1 if self._give_way else _THREADS, "reserve") as threads:
+                for end in threads.map(functools.partial(self._stride, descriptor), range(0, self._size, _STRIDE)):
+                    with self._changed:
+                        self._reserved = end
+                        self._changed.notify_all()
+        except Exception as error:  # noqa: BLE001 (whatever it is, `wait` must hear of it)
+            with self._changed:
+                self._error = error if isinstance(error, OSError) else OSError(errno.EIO, str(error))
+                self._changed.notify_all()
+        finally:
+            os.close(descriptor)
+
+    def _stride(self, descriptor: int, start: int) -> int:
+        if self._give_way:
+            self._give_way()
+        length = min(_STRIDE, self._size - start)
+        if self._huge and length == _STRIDE and not _collapse(descriptor, start):
+            self._huge = False  # each further try might compact memory in vain
         os.posix_fallocate(descriptor, start, length)
-
-    with ThreadPoolExecutor(1 if give_way else _THREADS, "reserve") as threads:
-        list(threads.map(stride, range(0, size, _STRIDE)))
+        return start + length
 
 
 def _collapse(descriptor: int, start: int) -> bool:

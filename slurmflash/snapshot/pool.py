@@ -117,12 +117,15 @@ class Pool:
         finally:
             self.unpin(slot)
 
-    def take(self, size: int, user: int | None, *, optional: bool = False) -> Slot | None:
-        """A pinned slot without a seal. An `optional` one is had only where there is room to spare."""
+    def take(self, size: int, user: int | None, *, optional: bool = False, wait: bool = True) -> Slot | None:
+        """A pinned slot without a seal. An `optional` one is had only where there is room to spare.
+
+        Without `wait`, a new one's room may still be in the making: see `Slot.await_room`, and `discard`.
+        """
         with self.lock:
             if slot := self._reuse(size, user, pressed=False):
                 return slot
-        if slot := self._create(size, user, times=2 if optional else 1):
+        if slot := self._create(size, user, times=2 if optional else 1, wait=wait):
             return slot
         if optional:
             self._short(size, "mirroring to this node is off, so losing a node falls back to the last commit")
@@ -143,6 +146,10 @@ class Pool:
                 f"no room for {human(size)} in {self._folder.parent.parent}, and none in {spill} "
                 f"({error.strerror}); ask for more memory, or set ckpt.shm_dir or ckpt.spill_dir"
             ) from None
+
+    def discard(self, slot: Slot) -> None:
+        with self.lock:
+            self._delete(slot)
 
     def take_ahead(self, size: int, user: int) -> Slot | None:
         """As `take`, for a rank's next save. Only a slot that the rank has, and that is free now."""
@@ -199,11 +206,17 @@ class Pool:
         return slot
 
     def _create(
-        self, size: int, user: int | None, times: int = 1, give_way: Callable[[], None] | None = None
+        self,
+        size: int,
+        user: int | None,
+        times: int = 1,
+        give_way: Callable[[], None] | None = None,
+        *,
+        wait: bool = True,
     ) -> Slot | None:
         if room(str(self._folder))[0] >= times * _padded(size):
             with contextlib.suppress(OSError):  # another process took the room first
-                return self._add(Slot.create(self._folder, _padded(size), give_way=give_way), user)
+                return self._add(Slot.create(self._folder, _padded(size), give_way=give_way, wait=wait), user)
         return None
 
     def _add(self, slot: Slot, user: int | None) -> Slot:

@@ -25,25 +25,40 @@ class Slot:
     layout: str = ""  # the headers that are in place, which the same rank need not write again
     pins: int = 0  # reads and writes in progress
     idle: bool = False  # pinned for a save that has not begun
+    reservation: pages.Reservation | None = None
     used: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def create(cls, folder: Path, size: int, spill: str = "", give_way: Callable[[], object] | None = None) -> "Slot":
-        """With all its room reserved."""
+    def create(
+        cls,
+        folder: Path,
+        size: int,
+        spill: str = "",
+        give_way: Callable[[], object] | None = None,
+        *,
+        wait: bool = True,
+    ) -> "Slot":
+        """With all its room reserved. Without `wait`, each part may be touched only after `await_room`."""
         path = folder / f"{secrets.token_hex(6)}.slot"
+        slot = cls(path, size, spilled=bool(spill))
         target = Path(spill, f".slurmflash-{path.name}") if spill else path
         try:
             if spill:
                 path.symlink_to(target)
             descriptor = os.open(target, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             try:
-                os.posix_fallocate(descriptor, 0, size) if spill else pages.reserve(descriptor, size, give_way)
+                if spill:
+                    os.posix_fallocate(descriptor, 0, size)
+                else:
+                    slot.reservation = pages.Reservation(descriptor, size, give_way)
             finally:
                 os.close(descriptor)
+            if wait:
+                slot.await_room(size)
         except OSError:
             remove_slot(path)
             raise
-        return cls(path, size, spilled=bool(spill))
+        return slot
 
     @classmethod
     def find(cls, folder: Path) -> Iterator["Slot"]:
@@ -58,6 +73,11 @@ class Slot:
                 cls(path, 0).delete()
             else:
                 yield cls(path, size, spilled=path.is_symlink(), user=seal.rank, seal=seal)
+
+    def await_room(self, end: int) -> None:
+        """Up to that offset. Raises `pages.NoRoom`."""
+        if self.reservation:
+            self.reservation.wait(end)
 
     def set_seal(self, seal: Seal | None) -> None:
         """It holds for this keeper even if it cannot be written down for the next."""

@@ -12,11 +12,13 @@ from slurmflash.errors import DamagedError
 from slurmflash.snapshot.catalog import Marker, checksum, summed
 from slurmflash.snapshot.integrity import checked
 from slurmflash.snapshot.model import File, Node, Seal, aligned
+from slurmflash.snapshot.pages import NoRoom
 from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.pool import Pool
 from slurmflash.store import Store
 
 T = TypeVar("T")
+_Fill = Callable[[File, memoryview, Callable[[int], None]], None]
 _PARALLEL = 4
 
 
@@ -37,14 +39,13 @@ def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, n
 def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
     """Raises DamagedError, naming the file, unless every byte is as it was committed."""
 
-    def fill(file: File, target: memoryview) -> None:
+    def fill(file: File, target: memoryview, await_room: Callable[[int], None]) -> None:
         key = f"{folder}/{file.name}"
         if (size := store.size(key)) != file.size:
             found = "is missing" if size is None else f"has {size} bytes instead of {file.size}"
             raise DamagedError(f"{store.url(key)} {found}")
-        with contextlib.closing(
-            store.fill(key, target)
-        ) as pieces:  # no read may land in the slot after it is given back
+        # No read may land in the slot after it is given back.
+        with contextlib.closing(store.fill(key, target, await_room)) as pieces:
             for _ in checked(store.url(key), file, pieces):
                 pass
 
@@ -58,24 +59,36 @@ def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
 def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Node], *, optional: bool) -> bool:
     """False if the copy is optional and there is no room for it."""
 
-    def fill(file: File, target: memoryview) -> None:
+    def fill(file: File, target: memoryview, await_room: Callable[[int], None]) -> None:
+        await_room(file.size)
         where = {"url": pool.settings.dir, "history": wanted.history, "snapshot": wanted.id}
         peers.call(holders[file.name], "read", None, QUICK_S, into=target, **where, name=file.name)
 
     return _copy(pool, wanted, fill, optional=optional)
 
 
-def _copy(pool: Pool, wanted: Seal, fill: Callable[[File, memoryview], None], *, optional: bool = False) -> bool:
+def _copy(pool: Pool, wanted: Seal, fill: _Fill, *, optional: bool = False, wait: bool = False) -> bool:
+    """Unless it is to `wait` for them, a new slot is filled while its pages are being reserved."""
     *offsets, size = accumulate((aligned(file.size) for file in wanted.files), initial=0)
-    if not (slot := pool.take(size, None, optional=optional)):
+    if not (slot := pool.take(size, None, optional=optional, wait=wait)):
         return False
     at = dict(zip(wanted.files, offsets, strict=True))
-    seal = None
+
+    def fill_one(file: File) -> None:
+        fill(file, slot.view(at[file], file.size), lambda end: slot.await_room(at[file] + end))
+
     try:
-        _each(lambda file: fill(file, slot.view(at[file], file.size)), wanted.files)
-        seal = replace(wanted, offsets=tuple(offsets))
-    finally:
-        pool.unpin(slot, seal)
+        try:
+            _each(fill_one, wanted.files)
+        finally:
+            slot.await_room(slot.size)
+    except NoRoom:  # another process took it first, so now the pool must find some
+        pool.discard(slot)
+        return _copy(pool, wanted, fill, optional=optional, wait=True)
+    except BaseException:
+        pool.unpin(slot)
+        raise
+    pool.unpin(slot, replace(wanted, offsets=tuple(offsets)))
     return True
 
 

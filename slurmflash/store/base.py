@@ -67,9 +67,12 @@ class Store(ABC):
         """None if there is no such object."""
 
     @abstractmethod
-    def fill(self, key: str, target: memoryview) -> Generator[memoryview, None, None]:
+    def fill(
+        self, key: str, target: memoryview, ready: Callable[[int], None] | None = None
+    ) -> Generator[memoryview, None, None]:
         """Reads an object of that size into `target`, several pieces at once, and gives them in order.
 
+        Before a piece is written, `ready` is called with its end, and may wait or raise.
         What is gone comes as empty. Once the generator is closed, nothing more is written.
         """
 

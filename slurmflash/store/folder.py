@@ -134,9 +134,13 @@ class FolderStore(Store):
     def size(self, key: str) -> int | None:
         return self._retried("read", key, lambda: self._found(key, lambda path: _stat(path).st_size))
 
-    def fill(self, key: str, target: memoryview) -> Generator[memoryview, None, None]:
+    def fill(
+        self, key: str, target: memoryview, ready: Callable[[int], None] | None = None
+    ) -> Generator[memoryview, None, None]:
         def receive(start: int) -> memoryview:
             piece = target[start : start + _PIECE]
+            if ready:
+                ready(start + len(piece))
             read = partial(_read_into, buffer=piece, start=start)
             return piece[: self._retried("read", key, lambda: self._found(key, read)) or 0]
 

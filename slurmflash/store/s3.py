@@ -164,9 +164,13 @@ class S3Store(Store):
     def size(self, key: str) -> int | None:
         return self._retried("read", key, lambda: self._size(key))
 
-    def fill(self, key: str, target: memoryview) -> Generator[memoryview, None, None]:
+    def fill(
+        self, key: str, target: memoryview, ready: Callable[[int], None] | None = None
+    ) -> Generator[memoryview, None, None]:
         def receive(start: int) -> memoryview:
             piece = target[start : start + _PIECE]
+            if ready:
+                ready(start + len(piece))
             return self._retried("read", key, lambda: self._get_into(key, start, piece))
 
         return pipelined(self._pieces, receive, range(0, len(target), _PIECE), _STREAMS)

@@ -4,6 +4,7 @@ s3fs moves all bytes through one event loop, in small pieces that it copies seve
 the CPU, and send a part straight from its slot.
 """
 
+from http.client import HTTPResponse
 from typing import Any
 
 import botocore.session
@@ -40,6 +41,19 @@ class BulkClient:
 
 
 def _receive(body: Any, target: memoryview) -> memoryview:
+    """Into the slot itself where it can be done, as botocore and urllib3 offer only to copy it there."""
+    stream: Any = getattr(body, "_raw_stream", None)
+    response = getattr(stream, "_fp", None)
+    if not (isinstance(response, HTTPResponse) and response.length and response.length <= len(target)):
+        return _copy(body, target)
+    target = target[: response.length]
+    if (count := response.readinto(target)) < len(target):
+        raise ConnectionError(f"the reply ended after {count} of {len(target)} bytes")
+    stream.release_conn()
+    return target
+
+
+def _copy(body: Any, target: memoryview) -> memoryview:
     done = 0
     while data := body.read(_IN_CACHE):  # to its end, where botocore checks the length
         data = data[: len(target) - done]

@@ -10,17 +10,22 @@ _ERRORS = {500: "InternalError", 503: "SlowDown", 403: "AccessDenied"}
 
 
 class S3Proxy:
-    """`fault(method, path)` gives None, a status, "reset", or "lost": the server acts, but its reply is cut off."""
+    """`fault(method, path)` gives None, a status, "reset", or what befalls the reply: "lost" or "halved"."""
 
     def __init__(self, server):
         self.fault = lambda method, path: None
         self.fired = []
+        self.connections = 0
         self.served = []  # method, path and the length of the reply
         proxy = self
 
         class Handler(BaseHTTPRequestHandler):
             protocol_version = "HTTP/1.1"
             disable_nagle_algorithm = True
+
+            def setup(self):
+                proxy.connections += 1
+                super().setup()
 
             def relay(self):
                 body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -38,6 +43,9 @@ class S3Proxy:
                     data = answer.read()
                     upstream.close()
                     proxy.served.append((self.command, self.path, len(data)))
+                if fault == "halved":
+                    self.close_connection = True
+                    return self.reply(answer.status, [("Content-Length", len(data))], data[: len(data) // 2])
                 if fault:
                     self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                     self.close_connection = True
