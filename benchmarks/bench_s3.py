@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,7 +15,7 @@ import psutil
 import states
 from bench_save import READYING_S
 from bench_storage import load_anew
-from common import HERE, TOOLS, interleaved, rows, timed
+from common import HERE, SLURMFLASH, TOOLS, interleaved, rows, timed, warm_free_memory
 from contenders import Flash, Floor
 
 sys.path.insert(0, str(HERE.parent / "tests"))
@@ -46,6 +47,14 @@ def watch_savers(peak: list[int], done: threading.Event) -> None:
                     peak[0] = max(peak[0], (memory := child.memory_info()).rss - memory.shared)
 
 
+def load_in_a_job(folder: Path, place: str) -> float:
+    """An agent starts its S3 client while its workers import torch. Without one, the `load` has to."""
+    settings = [f"run.dir={tempfile.mkdtemp(dir=folder)}", f"ckpt.dir={place}", "check.on_start=false"]
+    command = [*SLURMFLASH, "run", *settings, f"worker.env.OMP_NUM_THREADS={os.cpu_count()}", "--", __file__]
+    console = subprocess.run(command, check=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT).stdout
+    return float(re.findall(r"loaded from storage in (\S+)", console)[0])
+
+
 def measure(folder: Path) -> Iterator[str]:
     state, peak, done = states.make("gpt2"), [0], threading.Event()
     yield states.describe(state)
@@ -65,10 +74,18 @@ def measure(folder: Path) -> Iterator[str]:
             )
         works = {
             "s5cmd": lambda: file.unlink() or s5cmd(f"{bucket}/file", file),
-            "slurmflash": lambda: load_anew(state, f"{bucket}/flash"),
+            "slurmflash": lambda: load_in_a_job(folder, f"{bucket}/flash"),
+            "slurmflash without an agent": lambda: load_anew(state, f"{bucket}/flash"),
         }
         down = interleaved(works, ROUNDS, allocates=True)
     done.set()
     yield from rows("save to commit", up, up["s5cmd"], "s5cmd")
     yield from rows("load", down, down["s5cmd"], "s5cmd")
     yield f"the saver's largest memory beside its slots: {peak[0] >> 20} MiB"
+
+
+if __name__ == "__main__":
+    with (worker := Flash(states.make("gpt2"), None)).ckpt as checkpointer:
+        warm_free_memory()
+        seconds = worker.load()
+        print(f"loaded from {checkpointer.resumed and checkpointer.resumed.source} in {seconds}")

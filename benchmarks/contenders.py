@@ -51,7 +51,7 @@ class Floor:
 
 
 class Flash:
-    def __init__(self, state: State, folder: Path | str, **settings: Any) -> None:
+    def __init__(self, state: State, folder: Path | str | None, **settings: Any) -> None:
         from slurmflash import Checkpointer
 
         self.ckpt, self._state = Checkpointer(folder, **settings), state

@@ -20,6 +20,7 @@ from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.persister import Persister
 from slurmflash.snapshot.shelf import SETTINGS, Shelf
 from slurmflash.snapshot.tenant import Tenant
+from slurmflash.store import Store, open_store
 
 
 class Keeper:
@@ -36,6 +37,8 @@ class Keeper:
         self.tenants: dict[str, Tenant] = {}
         self._home = home
         self._lock = threading.RLock()
+        self._opening = threading.Lock()
+        self._stores: dict[str, Store] = {}
         self._shelves: dict[str, Shelf] = {}
         self._hubs: dict[str, Hub] = {}
         self._persisters: dict[str, Persister] = {}
@@ -74,11 +77,20 @@ class Keeper:
         with self._lock:
             return list(self._shelves.values())
 
+    def store_for(self, settings: Ckpt) -> Store:
+        """Starting S3's client takes half a second, so an agent asks for it while its workers import torch."""
+        with self._opening:
+            if settings.dir not in self._stores:
+                (store := open_store(settings.dir, retry_for=settings.retry_for)).start()
+                self._stores[settings.dir] = store
+            return self._stores[settings.dir]
+
     def shelf_for(self, settings: Ckpt) -> Shelf:
+        store = self.store_for(settings)
         with self._lock:
             if settings.dir not in self._shelves:
                 folder = self._home.path / digest(settings.dir)
-                self._shelves[settings.dir] = Shelf(folder, settings, self.peers, self.emit, self.changed)
+                self._shelves[settings.dir] = Shelf(folder, settings, store, self.peers, self.emit, self.changed)
             return self._shelves[settings.dir]
 
     def shelf(self, url: str) -> Shelf:

@@ -75,11 +75,13 @@ class Reservation:
     """Gives a new file in shared memory all its pages, because touching one that a full tmpfs cannot give is SIGBUS.
 
     It works in the background, from the file's start on. With `give_way`, which is called every few milliseconds, it
-    takes one core. Without, it hurries.
+    takes one core. Without, it takes up to four, but if it is `beside` the file's filling at most half of all.
     """
 
-    def __init__(self, descriptor: int, size: int, give_way: Callable[[], object] | None = None) -> None:
+    def __init__(self, descriptor: int, size: int, give_way: Callable[[], object] | None, *, beside: bool) -> None:
         os.ftruncate(descriptor, size)
+        cores = len(os.sched_getaffinity(0)) // (2 if beside else 1)
+        self._threads = 1 if give_way else max(1, min(_THREADS, cores))
         self._size = size
         self._give_way = give_way
         self._huge = _huge() > mmap.PAGESIZE
@@ -97,7 +99,7 @@ class Reservation:
 
     def _run(self, descriptor: int) -> None:
         try:
-            with ThreadPoolExecutor(1 if self._give_way else _THREADS, "reserve") as threads:
+            with ThreadPoolExecutor(self._threads, "reserve") as threads:
                 for end in threads.map(functools.partial(self._stride, descriptor), range(0, self._size, _STRIDE)):
                     with self._changed:
                         self._reserved = end

@@ -18,7 +18,7 @@ from slurmflash.snapshot.model import Seal, SessionKey, SnapshotId, Status
 from slurmflash.snapshot.peers import QUICK_S, Peers
 from slurmflash.snapshot.pool import Pool
 from slurmflash.snapshot.sharing import Sharing
-from slurmflash.store import open_store
+from slurmflash.store import Store
 
 SETTINGS = "settings.json"
 _PROBE_S = 5
@@ -39,10 +39,12 @@ class Session:
 
 
 class Shelf:
-    def __init__(self, folder: Path, settings: Ckpt, peers: Peers, emit: Emit, changed: Callable[[], None]):
+    def __init__(
+        self, folder: Path, settings: Ckpt, store: Store, peers: Peers, emit: Emit, changed: Callable[[], None]
+    ):
         folder.mkdir(exist_ok=True)
         self.pool = Pool(folder, settings, emit)
-        self.store = open_store(settings.dir, retry_for=settings.retry_for)
+        self.store = store
         self.session: Session | None = None
         self.fetching = threading.Lock()
         self._folder = folder

@@ -50,7 +50,7 @@ class Slot:
                 if spill:
                     os.posix_fallocate(descriptor, 0, size)
                 else:
-                    slot.reservation = pages.Reservation(descriptor, size, give_way)
+                    slot.reservation = pages.Reservation(descriptor, size, give_way, beside=not wait)
             finally:
                 os.close(descriptor)
             if wait:

@@ -26,6 +26,9 @@ class Store(ABC):
     def url(self, key: str) -> str:
         return f"{self.root}/{key}" if key else self.root
 
+    def start(self) -> None:  # noqa: B027
+        """Does now what would make the first request slow. It asks nothing of the store."""
+
     @abstractmethod
     def ensure(self, *, parents: bool = True) -> None:
         """Makes the root. Nothing else does, so a folder that is away is not replaced by an empty one."""

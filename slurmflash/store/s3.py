@@ -69,6 +69,10 @@ class S3Store(Store):
         self._parts = ThreadPoolExecutor(_PARALLEL, "s3")  # shared by all files, which bounds the memory
         self._pieces = ThreadPoolExecutor(_STREAMS, "s3-get")
 
+    def start(self) -> None:
+        with contextlib.suppress(*self.faults, ValueError):  # the first request meets the same fault, and reports it
+            sync(self._fs.loop, self._fs.set_session, timeout=self._timeout)
+
     def ensure(self, *, parents: bool = True) -> None:
         """S3 has no folders, and making a bucket is the user's decision."""
 
