@@ -1,5 +1,6 @@
 """How a save gets its slot. A short one has it leased by the save before."""
 
+import os
 import threading
 
 import pytest
@@ -8,8 +9,10 @@ from harness import until
 from harness.keeper import node, numbered, ranks  # noqa: F401
 
 from slurmflash import CheckpointError, replicated
+from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import PeerError
 from slurmflash.net import wire
+from slurmflash.snapshot.model import SessionKey, Status
 from slurmflash.snapshot.pool import Pool
 
 # ruff: noqa: F811
@@ -104,6 +107,30 @@ def test_a_slot_that_is_leased_after_its_worker_has_gone_is_let_go(node, steady,
     with pytest.raises(PeerError, match="no answer to `lease`"), steady:
         steady.save(4, numbered(4), persist=True)
     until(lambda: taken and not taken[0].pins, "the slot to be let go")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_fork_of_a_saver_is_refused_before_it_writes(node, steady):
+    later = numbered(99)
+    if not (child := os.fork()):
+        try:
+            steady.save(99, later)
+        except CheckpointError as error:
+            os._exit(0 if "not in a fork" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    steady.save(4, numbered(4))
+    assert steady.load(state := numbered(0)) == 4 and state["x"].eq(4).all()
+
+
+def test_no_slot_is_leased_ahead_while_a_neighbour_lacks_its_own(shm):
+    pool = Pool(shm, Ckpt(), None)
+    pool.obey(Status(key=SessionKey(0, 0), attempt=0, history=""), (0, 1))
+    for rank in (0, 0, 0, 1, 1, 1):
+        assert not pool.take_ahead(100, 0)
+        pool.prepare(100, rank, 3)
+    assert pool.take_ahead(100, 0)
 
 
 def shared(step):

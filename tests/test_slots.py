@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 from harness import unavailable
 
@@ -114,7 +115,7 @@ def test_the_next_keeper_finds_a_slot_only_with_its_last_whole_seal(shm):
     def seal(step, files):
         held = tuple(File(name=f"file-{n}", size=1, group="g", rank=0) for n in range(files))
         where = {"files": held, "offsets": tuple(range(files)), "groups": {"g": files}}
-        return Seal(history="h", id=SnapshotId(0, step, step), about=About(world_size=1), **where)
+        return Seal(history="h", id=SnapshotId(0, step, step), about=About(world_size=1), rank=0, **where)
 
     home = Home(shm / "home")
     (folder := home.path / "shelf").mkdir()
@@ -131,3 +132,14 @@ def test_the_next_keeper_finds_a_slot_only_with_its_last_whole_seal(shm):
     again.set_seal(None)
     Home(home.path).leave(keep_slots=True)
     assert not home.path.exists()
+
+
+def test_copies_keep_no_descriptor_and_a_discarded_slot_no_memory(shm):
+    pool, process = Pool(shm, Ckpt(), None), psutil.Process()
+    copy = Seal(history="h", id=SnapshotId(0, 1, 1), about=About(world_size=1), groups={}, files=(), offsets=())
+    for slot in [pool.take(100, None) for _ in range(5)]:
+        pool.unpin(slot, copy)
+    assert len([*Slot.find(shm)]) == 5 and not [file for file in process.open_files() if file.path.endswith(".seal")]
+    with (slot := pool.take(SIZE, None)).path.open() as still_open:
+        pool.discard(slot)
+        assert not os.fstat(still_open.fileno()).st_blocks

@@ -184,6 +184,9 @@ def test_submit_adds_bad_nodes_to_the_exclusions_in_a_file_but_keeps_those_asked
         Memory("").remember(node, "here", "faulty", "7", 60)
     assert main(["submit", "-N1", "-x", "./unwanted", "-w./wanted", "--", "good.py"]) == 0
     assert option((tmp_path / "queued").read_text().split("\n"), "--exclude", "-x") == "n1,n2,n3,n4"
+    (tmp_path / "unwanted").write_text("# none today\n")
+    assert main(["submit", "-N1", "-x", "./unwanted", "--", "good.py"]) == 0
+    assert option((tmp_path / "queued").read_text().split("\n"), "--exclude", "-x") == "n4,n5"
 
 
 def test_a_chain_keeps_its_name_its_task_and_the_users_exclusions():

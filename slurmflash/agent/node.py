@@ -69,7 +69,8 @@ class Node:
         self._spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
         self.run_id = identity.run_id(self.store)
         self.keeper = Keeper(self.home, name, self.console.emit, self.wake)
-        threading.Thread(target=self.keeper.store_for, args=(config.ckpt,), name="store", daemon=True).start()
+        # S3's client takes half a second to start, which it does while the workers import torch.
+        threading.Thread(target=lambda: self.keeper.store_for(config.ckpt).start(), name="store", daemon=True).start()
         self.keeper.peers.token = token = identity.token(self.store)
         Server(listener, lambda: PeerService(self.keeper), lambda: token)
         Server(self.keeper.local_listener(), lambda: WorkerService(self.keeper))

@@ -47,6 +47,7 @@ class Session:
         self._serial: int | None = 0  # None after a save that was interrupted
         self.has_saved = False  # in this opening or an earlier one
         self._saving = False
+        self._saver = 0  # the process that has saved
         self._chosen = False  # it began at another snapshot than the newest
 
     @property
@@ -58,6 +59,8 @@ class Session:
     def open(self, rewind: Rewind | None = None) -> Opened:
         if self.closed:
             raise CheckpointError("this Checkpointer is closed")
+        if self._saver not in (0, os.getpid()):  # it would write into a slot that has been leased to that one
+            raise CheckpointError(f"this Checkpointer saves in process {self._saver}, and not in a fork of that")
         if self.opened is None:
             _openings[self._settings.dir] += 1
             self.opened = self._open(_openings[self._settings.dir] - 1, self._about, rewind, guest=False)
@@ -71,7 +74,7 @@ class Session:
             raise CheckpointError("save was called during another save, as by a signal handler; set a flag there")
         serial = self.serial + 1
         try:
-            self._saving, self._serial = True, None
+            self._saving, self._serial, self._saver = True, None, os.getpid()
             yield serial
             self._serial, self.step, self.has_saved = serial, step, True
         finally:

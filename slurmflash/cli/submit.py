@@ -62,7 +62,7 @@ def _submit(arguments: argparse.Namespace) -> int:
         raise UsageError(f"no script given; the form is: {_USAGE}")
     options, files, settings = sort_words(arguments.words)
     unwanted, required = hosts(options, "--exclude", "-x"), hosts(options, "--nodelist", "-w")
-    if "/" in option(options, "--exclude", "-x"):  # our own exclusions cannot be added to a file's name
+    if unwanted and "/" in option(options, "--exclude", "-x"):  # our own exclusions cannot be added to a file's name
         options.append(f"--exclude={','.join(unwanted)}")
     if not os.path.isdir(folder := option(options, "--chdir", "-D") or "."):
         raise UsageError(f"--chdir: there is no folder {folder}")

@@ -31,7 +31,8 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
 
     def command(self, *more: str) -> list[str]:
         """sbatch takes the last of an option that is given twice."""
-        excluded = sorted({*expand_hosts(option(self.options, "--exclude", "-x")), *self.excluded})
+        users = option(self.options, "--exclude", "-x")  # if it is a file, that named no host
+        excluded = sorted({*expand_hosts("" if "/" in users else users), *self.excluded})
         return [
             "sbatch",
             *self.options,

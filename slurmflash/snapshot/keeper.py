@@ -78,11 +78,9 @@ class Keeper:
             return list(self._shelves.values())
 
     def store_for(self, settings: Ckpt) -> Store:
-        """Starting S3's client takes half a second, so an agent asks for it while its workers import torch."""
         with self._opening:
             if settings.dir not in self._stores:
-                (store := open_store(settings.dir, retry_for=settings.retry_for)).start()
-                self._stores[settings.dir] = store
+                self._stores[settings.dir] = open_store(settings.dir, retry_for=settings.retry_for)
             return self._stores[settings.dir]
 
     def shelf_for(self, settings: Ckpt) -> Shelf:

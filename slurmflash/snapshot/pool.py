@@ -7,6 +7,7 @@
 """
 
 import contextlib
+import os
 import tempfile
 import threading
 import time
@@ -148,12 +149,20 @@ class Pool:
             ) from None
 
     def discard(self, slot: Slot) -> None:
+        """One that nobody touches any more. Its memory is free at once, even if it is still mapped."""
+        os.truncate(slot.path, 0)
         with self.lock:
             self._delete(slot)
 
     def take_ahead(self, size: int, user: int) -> Slot | None:
-        """As `take`, for a rank's next save. Only a slot that the rank has, and that is free now."""
+        """As `take`, for a rank's next save. Only a slot that the rank has, and that is free now.
+
+        It cannot be taken back for a rank that is short of room. So there is none unless all have their slots.
+        """
         with self.lock:
+            owners = [slot.user for slot in self._slots if not slot.spilled]
+            if any(owners.count(rank) < PREPARED for rank in self._users):
+                return None
             for slot in self._slots:
                 if slot.user == user and slot.size >= size and not slot.spilled and self._free(slot):
                     slot.set_seal(None)

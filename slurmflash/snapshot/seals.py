@@ -33,10 +33,12 @@ class SealFile:
             self._memory = self._create(aligned(len(data)))
         self._memory[1:] = data[1:].ljust(len(self._memory) - 1)
         self._memory[0] = data[0]
+        if seal.rank is None:  # a mapping takes a descriptor, and a download has a slot for each rank that saved
+            self._memory = None
 
     def blank(self) -> None:
         if self._memory is None:
-            self.delete()  # an earlier keeper's
+            self.delete()
         else:
             self._memory[0] = ord(" ")
 
