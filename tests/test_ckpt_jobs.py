@@ -175,7 +175,8 @@ def test_a_worker_killed_at_any_stage_of_save_resumes_a_whole_step(machine):
     job = machine.run(*TWO_BY_TWO, "ckpt.keep=99", "--", SCRIPTS / "counter.py", "21", "0", "2", stages).wait()
     assert job.find(r"dying (\S+)") == stages.split()
     resumed = [int(step) for step in job.find(r"rank 0 checked step (\d+)")]
-    assert len(resumed) == 7 and resumed[:5] == [0, 0, 2, 4, 6] and resumed[5] in (8, 9) and resumed[6] >= 20
+    lost = [int(died) - step for died, step in zip(job.find(r"dying \S+ at step (\d+)"), resumed[1:], strict=True)]
+    assert lost[:4] == [1] * 4 and set(lost[4:]) <= {0, 1}, "only the save that it died in, if any"
     assert set(range(2, 21, 2)) <= set(committed_steps(machine.ckpt_dir))
 
 

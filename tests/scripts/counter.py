@@ -1,7 +1,8 @@
 """Every tensor is filled with the step's number: counter.py STEPS STEP_SECONDS PERSIST_EVERY [STAGES]
 
 STAGES has a word such as "after:lease" for each attempt. The last rank dies at that call to its keeper, from
-the attempt's third save on. Only the first save calls "share", so it dies there.
+the attempt's third save on. Only the first save calls "share", so it dies there. Only a save that persists is
+sure to call "lease".
 """
 
 import os
@@ -28,7 +29,7 @@ print(f"rank {dist.get_rank()} checked step {done}")
 def deadly(client, name, *arguments, **options):
     for moment in ("before", "after"):
         if f"{moment}:{name}" == stages[0] and (step >= done + 3 or name == "share"):
-            print(f"dying {stages[0]}", flush=True)
+            print(f"dying {stages[0]} at step {step}", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
         if moment == "before":
             result = real_call(client, name, *arguments, **options)
