@@ -8,6 +8,7 @@ from typing import TypeVar
 import tenacity
 
 from slurmflash.errors import StoreDenied, StoreError
+from slurmflash.store.pipeline import Ready
 
 T = TypeVar("T")
 FOLDER = -1  # the size that a listing gives a folder
@@ -70,9 +71,7 @@ class Store(ABC):
         """None if there is no such object."""
 
     @abstractmethod
-    def fill(
-        self, key: str, target: memoryview, ready: Callable[[int], None] | None = None
-    ) -> Generator[memoryview, None, None]:
+    def fill(self, key: str, target: memoryview, ready: Ready = None) -> Generator[memoryview, None, None]:
         """Reads an object of that size into `target`, several pieces at once, and gives them in order.
 
         Before a piece is written, `ready` is called with its end, and may wait or raise.

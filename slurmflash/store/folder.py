@@ -18,7 +18,7 @@ from functools import partial
 from typing import TypeVar
 
 from slurmflash.store.base import FOLDER, Store
-from slurmflash.store.pipeline import pipelined
+from slurmflash.store.pipeline import Ready, in_pieces
 
 T = TypeVar("T")
 _UNFINISHED = ".slurmflash-tmp-"
@@ -134,18 +134,13 @@ class FolderStore(Store):
     def size(self, key: str) -> int | None:
         return self._retried("read", key, lambda: self._found(key, lambda path: _stat(path).st_size))
 
-    def fill(
-        self, key: str, target: memoryview, ready: Callable[[int], None] | None = None
-    ) -> Generator[memoryview, None, None]:
-        def receive(start: int) -> memoryview:
-            piece = target[start : start + _PIECE]
-            if ready:
-                ready(start + len(piece))
+    def fill(self, key: str, target: memoryview, ready: Ready = None) -> Generator[memoryview, None, None]:
+        def receive(start: int, piece: memoryview) -> memoryview:
             read = partial(_read_into, buffer=piece, start=start)
             return piece[: self._retried("read", key, lambda: self._found(key, read)) or 0]
 
         with ThreadPoolExecutor(_AHEAD, "fill") as threads:
-            yield from pipelined(threads, receive, range(0, len(target), _PIECE), _AHEAD)
+            yield from in_pieces(threads, receive, target, ready, _PIECE, _AHEAD)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
         def scan(path: str) -> dict[str, int]:

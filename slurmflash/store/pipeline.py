@@ -7,6 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 U = TypeVar("U")
+Ready = Callable[[int], None] | None
 
 
 def pipelined(threads: Executor, work: Callable[[U], T], tasks: Iterable[U], ahead: int) -> Generator[T, None, None]:
@@ -25,3 +26,17 @@ def pipelined(threads: Executor, work: Callable[[U], T], tasks: Iterable[U], ahe
         for future in futures:
             if not future.cancelled():
                 future.exception()
+
+
+def in_pieces(
+    threads: Executor, receive: Callable[[int, memoryview], T], target: memoryview, ready: Ready, size: int, ahead: int
+) -> Generator[T, None, None]:
+    """Has each piece of `target` received, once `ready` has returned for its end."""
+
+    def work(start: int) -> T:
+        piece = target[start : start + size]
+        if ready:
+            ready(start + len(piece))
+        return receive(start, piece)
+
+    return pipelined(threads, work, range(0, len(target), size), ahead)

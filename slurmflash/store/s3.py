@@ -20,7 +20,7 @@ from fsspec.asyn import sync
 
 from slurmflash.errors import SlurmflashError, StoreDenied
 from slurmflash.store.base import FOLDER, Store
-from slurmflash.store.pipeline import pipelined
+from slurmflash.store.pipeline import Ready, in_pieces, pipelined
 from slurmflash.store.s3_bulk import BulkClient
 
 T = TypeVar("T")
@@ -168,16 +168,11 @@ class S3Store(Store):
     def size(self, key: str) -> int | None:
         return self._retried("read", key, lambda: self._size(key))
 
-    def fill(
-        self, key: str, target: memoryview, ready: Callable[[int], None] | None = None
-    ) -> Generator[memoryview, None, None]:
-        def receive(start: int) -> memoryview:
-            piece = target[start : start + _PIECE]
-            if ready:
-                ready(start + len(piece))
+    def fill(self, key: str, target: memoryview, ready: Ready = None) -> Generator[memoryview, None, None]:
+        def receive(start: int, piece: memoryview) -> memoryview:
             return self._retried("read", key, lambda: self._get_into(key, start, piece))
 
-        return pipelined(self._pieces, receive, range(0, len(target), _PIECE), _STREAMS)
+        return in_pieces(self._pieces, receive, target, ready, _PIECE, _STREAMS)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
         return {name: size for name, size in self._list(folder).items() if not name.endswith(_UPLOADING)}
