@@ -246,3 +246,20 @@ def test_workers_and_their_children_die_with_their_parent_and_with_the_agent(mac
     last = family(2)
     os.kill(psutil.Process(last[0]).ppid(), signal.SIGKILL)
     die(last)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("text", "starts"),
+    [
+        ("import argparse; argparse.ArgumentParser().error('no such text')", 1),
+        ("from slurmflash.errors import UsageError; raise UsageError('no such text')", 1),
+        ("print('no such text'); raise SystemExit(2)", 2),
+    ],
+    ids=["argparse", "ours", "other"],
+)
+def test_a_script_that_refuses_its_arguments_is_not_restarted(machine, text, starts):
+    script = write(machine.folder, "refuses.py", text)
+    job = machine.run("worker.warm=false", "worker.max_restarts=1", "nodes.local=2", "--", script).wait(1)
+    assert len(job.find(r"attempt \d: 2 ranks")) == starts
+    assert "no such text" in job.console.partition("first error")[2]

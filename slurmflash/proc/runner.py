@@ -14,6 +14,7 @@ import traceback
 import types
 from typing import Any
 
+from slurmflash.errors import UsageError
 from slurmflash.proc import ATTACH
 
 _DETAILS = 16_000
@@ -34,7 +35,7 @@ def run(job: dict[str, Any], control: socket.socket) -> None:
             status = end.code % 256 if isinstance(end.code, int) else 1
             summary = f"exit status {status}" if isinstance(end.code, int) else f"exit: {end.code}"
             if status:
-                _report(control, job, summary=summary, details="", status=status)
+                _report(control, job, end, summary=summary, details="", status=status)
         raise
     except BaseException as error:  # noqa: BLE001 (what the interpreter would do with it, and a report)
         frames = error.__traceback__
@@ -47,13 +48,27 @@ def run(job: dict[str, Any], control: socket.socket) -> None:
             name = traceback.TracebackException(type(error), error, None).format_exception_only()
             summary = next((line for line in name if not line.startswith(" ")), repr(error))
             details = "".join(traceback.format_exception(error))
-            _report(control, job, summary=summary.strip().partition("\n")[0], details=details, status=1)
+            _report(control, job, error, summary=summary.strip().partition("\n")[0], details=details, status=1)
         raise SystemExit(1) from None
 
 
-def _report(control: socket.socket, job: dict[str, Any], *, summary: str, details: str, status: int) -> None:
+def _is_usage_error(error: BaseException) -> bool:
+    """Whether argparse or slurmflash has refused what the user typed."""
+    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, UsageError) or (isinstance(error, SystemExit) and "argparse" in modules)
+
+
+def _report(
+    control: socket.socket, job: dict[str, Any], error: BaseException, *, summary: str, details: str, status: int
+) -> None:
     # Shutting the interpreter down takes a while, and with NCCL may never end.
-    report = {"id": job["id"], "event": "failed", "time": time.time(), "status": status}
+    report = {
+        "id": job["id"],
+        "event": "failed",
+        "time": time.time(),
+        "status": status,
+        "usage": _is_usage_error(error),
+    }
     with contextlib.suppress(OSError):
         control.send(json.dumps({**report, "summary": summary[:500], "details": details[-_DETAILS:]}).encode())
 

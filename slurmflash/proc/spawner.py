@@ -29,6 +29,7 @@ class Child:
     failed_at: float | None = None
     summary: str = ""  # of a failure
     details: str = ""
+    usage_error: bool = False  # it refused its arguments or settings
 
 
 class Spawner:
@@ -114,6 +115,7 @@ class Spawner:
             if (status := message["status"]) and child.failed_at is None:
                 child.summary = message.get("summary") or _describe(status)
                 child.details = message.get("details", "")
+                child.usage_error = message.get("usage", False)
                 child.failed_at = message["time"]
             if message["event"] == "exited":
                 child.status = status

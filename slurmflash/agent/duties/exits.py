@@ -1,4 +1,4 @@
-"""What a script's exit means: `worker.fatal_exit_codes`, and `run.done_file`."""
+"""What a script's exit means: wrong arguments, `worker.fatal_exit_codes`, and `run.done_file`."""
 
 import threading
 
@@ -25,11 +25,20 @@ class Exits(Duty):
 
     def poll(self, state: State, crew: Crew | None) -> Wish | None:
         self._crew = crew or self._crew  # a worker may exit just as its crew is dismissed
+        first = self._crew and self._crew.attempt == state.first_attempt
         for worker in self._crew.workers if self._crew and not self._wish else ():
-            if (failure := worker.failure) and failure.summary in self._fatal:
-                outcome = Outcome(status=Status.FAILED, text=f"{failure}, which is in worker.fatal_exit_codes")
-                cause = Cause(kind="failure", text=str(failure), failure=failure)
-                self._wish = Wish(generation=failure.generation, cause=cause, now=True, outcome=outcome)
+            if not (failure := worker.failure):
+                continue
+            if failure.summary in self._fatal:
+                text = f"{failure}, which is in worker.fatal_exit_codes"
+            elif worker.child.usage_error and first:
+                # Later on, the same arguments have worked before, so the fault may be a node's.
+                text = f"{failure}; the script refused its arguments, so it is not restarted"
+            else:
+                continue
+            cause = Cause(kind="failure", text=str(failure), failure=failure)
+            outcome = Outcome(status=Status.FAILED, text=text)
+            self._wish = Wish(generation=failure.generation, cause=cause, now=True, outcome=outcome)
         return self._wish
 
     def may_finish(self, state: State) -> bool:
@@ -53,5 +62,5 @@ class Exits(Duty):
         self._node.wake()
 
 
-def create(job: Job, node: Node) -> Duty | None:
-    return Exits(job, node) if job.config.run.done_file or job.config.worker.fatal_exit_codes else None
+def create(job: Job, node: Node) -> Duty:
+    return Exits(job, node)
