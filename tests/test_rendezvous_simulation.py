@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from simulation import schedules, script
+from simulation import flaky, schedules, script
 from simulation.scale import Fleet
 from simulation.world import Violation, World
 
@@ -132,6 +132,36 @@ def test_requests_at_rest_do_not_grow_with_the_job_and_a_restart_costs_the_same_
         for cost, requests, names in [(fleet.restart(), 18, 40), (fleet.finish(), 30, 80)]:
             assert cost.requests.total() < requests * (size + 1) and cost.names < names * (size + 1)
     assert rates[0] == rates[1] == 5
+
+
+@pytest.mark.parametrize("kind", flaky.KINDS)
+@pytest.mark.parametrize(
+    ("size", "count"),
+    [(1, 100), (2, 100), (8, 20), (128, 1), pytest.param(1024, 2, marks=pytest.mark.further)],
+)
+def test_a_store_that_fails_one_request_in_twenty_does_not_delay_the_news_of_a_dead_node(size, count, kind):
+    fired = 0
+    for seed in range(count):
+        seconds, world = flaky.replace_a_node(seed, size, kind)  # which fails if a live node is condemned
+        assert 0.9 * world.policy.dead_after < seconds < 2 * world.policy.dead_after, seed
+        assert (world.head.attempt, len(world.head.members), len(world.head.lost)) == (1, size, 1), seed
+        fired += world.fired[kind]
+    assert fired > 2 * size * count
+
+
+def test_a_store_that_is_away_or_slow_is_not_flooded_with_tries():
+    world = World(Policy(least=2, most=2))
+    world.start("n0")
+    world.start("n1")
+    world.run(10)
+    world.away_until = world.now + 100
+    world.run(100)
+    assert 2 * 90 < world.fired["request in an outage"] < 2 * 110  # one for each agent and tick
+
+    world.latency = lambda: 3
+    world.run(600)
+    assert 0 < world.fired["request given up"] <= 2 * 3 * 4  # for each agent and method, until it knows the pace
+    assert world.head.attempt == 0 and not any(agent.participant.away for agent in world.living())
 
 
 def test_a_rack_that_dies_with_its_own_watchers_is_left_behind_at_once():

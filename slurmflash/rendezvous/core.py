@@ -5,6 +5,7 @@ Rules of this module:
 - It touches no file, socket, thread or clock, so that tests/simulation can run it unchanged.
 - A round may be cut short at any `yield`. So it notes that something was written only afterwards, and
   writing it twice does no harm.
+- A StoreError means that the store is away, since `retry` has dealt with single requests that fail.
 - It obeys the newest record of the log, whoever wrote it, and never its own proposal.
 - At rest it makes the same few requests per tick, however many nodes there are. Only the agents whose
   turn has come list the marks.
@@ -16,7 +17,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from slurmflash.errors import NewerFormatError, Status, StoreError
+from slurmflash.errors import NewerFormatError, Status, StoreDenied, StoreError
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.admission import Admission
 from slurmflash.rendezvous.liveness import Silence
@@ -36,6 +37,7 @@ from slurmflash.rendezvous.records import (
     State,
 )
 from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Steps
+from slurmflash.rendezvous.retry import Retrier
 
 _LATE_TICKS = 2  # after which a member that has not joined is watched by those who wait for it
 _MOST_LATE = 512
@@ -81,6 +83,7 @@ class Participant:
         self.wake_at = 0.0
         self._policy = policy
         self._log = Log()
+        self._retrier = Retrier(min(policy.tick / 2, policy.dead_after / 20))
         self._silence = Silence(policy.dead_after)
         self._admission = Admission(me, launch, policy, self._log, self._silence)
         self._marks: Marks | None = None
@@ -94,8 +97,10 @@ class Participant:
         """Run it at `wake_at`, when `local` changes, and when another agent rings."""
         now = yield Clock()
         try:
-            yield from self._round(local, now)
+            yield from self._retrier.run(self._round(local, now))
         except StoreError as error:
+            if isinstance(error, StoreDenied) and self.state is None:  # as in a run that another user has not shared
+                self.verdict = Outcome(status=Status.USAGE, text=f"run.dir is not usable: {error}")
             self._silence.forget()
             self.away = (self.away[0] if self.away else now, str(error))
             self._next_beat = self.wake_at = now + self._policy.tick

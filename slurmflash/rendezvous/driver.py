@@ -1,23 +1,25 @@
 """Carries out the requests of the decision code, against a real store, network and clock."""
 
 import contextlib
+import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.log import Log
 from slurmflash.rendezvous.records import MARKS, Mark, Member, Phase, State
-from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Request, Ring, Steps, Warn
+from slurmflash.rendezvous.requests import Call, Clock, Ping, Request, Ring, Steps, Try, Warn
 from slurmflash.store import Store
 
 T = TypeVar("T")
 _PING_S = 0.5
 _PROPOSALS = 20
+_PARALLEL = 16
 _LOOK, _WHO = b"look", b"who?"
 
 
@@ -46,7 +48,6 @@ class Executor:
     def __init__(self, store: Store, warn: Callable[[str], None]) -> None:
         self._store = store
         self._warn = warn
-        self._pool = ThreadPoolExecutor(16, "rdzv")
 
     def run(self, steps: Steps[T]) -> T:
         try:
@@ -67,8 +68,8 @@ class Executor:
                 return time.monotonic()
             case Call(method, key, data):
                 return getattr(self._store, method)(key, *([] if data is None else [data]))
-            case Each(calls):
-                return list((map if len(calls) <= 4 else self._pool.map)(self._answer, calls))
+            case Try(calls, patience):
+                return self._try(calls, patience)
             case Ring(members):
                 with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
                     for member in members:
@@ -80,6 +81,32 @@ class Executor:
             case Warn(text):
                 self._warn(text)
         return None
+
+    def _try(self, calls: Sequence[Call], patience: float | None) -> list[Any]:
+        """Uses daemon threads and no pool, so that a call which hangs holds up neither later calls nor the exit."""
+        unstarted = deque(enumerate(calls))
+        ended: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+
+        def work() -> None:
+            with contextlib.suppress(IndexError):  # none is left
+                while True:
+                    index, call = unstarted.popleft()
+                    try:
+                        ended.put((index, self._answer(call)))
+                    except Exception as error:  # noqa: BLE001 (the caller raises it)
+                        ended.put((index, error))
+
+        for _ in calls[:_PARALLEL]:
+            threading.Thread(target=work, name="rdzv", daemon=True).start()
+        results: list[Any] = [StoreError(f"{self._store.root} does not answer")] * len(calls)
+        with contextlib.suppress(queue.Empty):
+            for _ in calls:
+                index, result = ended.get(timeout=patience)
+                if isinstance(result, Exception) and not isinstance(result, StoreError):
+                    raise result
+                results[index] = result
+        unstarted.clear()
+        return results
 
 
 def _ping(member: Member) -> bool | None:

@@ -26,9 +26,20 @@ class Call:
 
 @dataclass(frozen=True)
 class Each:
-    """Calls in any order. Answer: their results."""
+    """Calls in any order. Answer: their results. `retry.Retrier` carries it out."""
 
     calls: Sequence[Call]
+
+
+@dataclass(frozen=True)
+class Try:
+    """Calls in any order, each made at most once. Answer: for each, its result or a StoreError, which is not raised.
+
+    Once no call has ended for `patience` seconds, the rest count as failed. They may still take effect.
+    """
+
+    calls: Sequence[Call]
+    patience: float | None
 
 
 @dataclass(frozen=True)
@@ -51,5 +62,5 @@ class Warn:
 
 
 T = TypeVar("T")
-Request: TypeAlias = Clock | Call | Each | Ring | Ping | Warn
+Request: TypeAlias = Clock | Call | Each | Try | Ring | Ping | Warn
 Steps: TypeAlias = Generator[Request, Any, T]

@@ -1,13 +1,15 @@
 """Follows slurmflash/agent/agent.py and rendezvous/driver.py, with events in place of threads and processes."""
 
 import dataclasses
+import math
 
 from slurmflash.errors import Status, StoreError
 from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.records import Failure, Outcome, Phase
-from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Ring
+from slurmflash.rendezvous.requests import Call, Clock, Ping, Ring, Try
 
 SAVE_S, PING_S, LINGER_S = 2.0, 0.5, 5.0
+NO_REPLY = StoreError("no reply")
 
 
 class Process:
@@ -47,10 +49,10 @@ class Process:
                 kind, answer = type(request), None
                 if kind is Clock:
                     answer = world.now + self.skew
-                elif kind is Each and not request.calls:
-                    answer = []
-                elif kind is Call or kind is Each:
-                    return self.later(world.latency(), self._arrive, request)
+                elif kind is Try:
+                    return self._send(request.calls, request.patience, self._advance)
+                elif kind is Call:
+                    return self._send([request], None, lambda results: self._advance(*results))
                 elif kind is Ping:
                     answer = world.ping(self, request.member)
                     return self.later(PING_S if answer is None else 0.001, self._advance, answer)
@@ -63,24 +65,52 @@ class Process:
             self.steps = None
             self.done()
 
-    def _arrive(self, request):
+    def _send(self, calls, patience, reply):
+        """`reply` gets the results once: when they come, or when the patience is used up."""
+        world, replied = self.world, []
+        deadline = world.now + (patience or math.inf)
+
+        def reply_once(results):
+            if not replied:
+                replied.append(True)
+                reply(results)
+
+        def wait(delay, known, action, *arguments):
+            if world.now <= deadline < world.now + delay:
+                world.fired["request given up"] += 1
+                self.later(deadline - world.now, reply_once, known)
+            self.later(delay, action, *arguments)
+
+        def arrive():
+            if world.now < (until := max(world.away_until, self.cut_until, self.storeless_until)):
+                world.fired["request in an outage"] += 1
+                if world.hangs:  # as on NFS, each client comes back in its own time, and its request then takes effect
+                    return wait(until - world.now + world.random.random() * 2, unanswered, arrive)
+                return reply_once([StoreError("the store is away")] * len(calls))
+            if world.now < self.proposes_at and calls[0].method == "create":
+                return wait(self.proposes_at - world.now + 1e-6, unanswered, arrive)
+            self.requests += len(calls)
+            results = [self._serve(call) for call in calls]
+            if world.happens("lost reply"):
+                return wait(1, unanswered, reply_once, unanswered)
+            if world.happens("late reply"):
+                return wait(world.random.random(), unanswered, reply_once, results)
+            if NO_REPLY in results:
+                return wait(max(world.policy.dead_after / 4, 2), results, reply_once, results)
+            return reply_once(results)
+
+        unanswered = [NO_REPLY] * len(calls)
+        wait(world.latency(), unanswered, arrive)
+
+    def _serve(self, call):
         world = self.world
-        if world.now < (until := max(world.away_until, self.cut_until, self.storeless_until)):
-            world.fired["request in an outage"] += 1
-            if world.hangs:  # as on NFS, each client comes back in its own time, and its request then takes effect
-                return self.later(until - world.now + world.random.random() * 2, self._arrive, request)
-            return self._advance(StoreError("the store is away"))
-        if world.now < self.proposes_at and type(request) is Call and request.method == "create":
-            return self.later(self.proposes_at - world.now + 1e-6, self._arrive, request)
-        calls = request.calls if type(request) is Each else [request]
-        self.requests += len(calls)
-        answers = [world.store.call(call, world.lag()) for call in calls]
-        answer = answers if type(request) is Each else answers[0]
-        if world.happens("lost reply"):
-            return self.later(1, self._advance, StoreError("no reply"))
-        if world.happens("late reply"):
-            return self.later(world.random.random(), self._advance, answer)
-        return self._advance(answer)
+        if world.happens("refused request"):
+            return StoreError("internal error")
+        if world.happens("request that times out"):
+            if world.random.random() < 0.5:  # it takes effect all the same, at any time until then
+                world.at(world.now + world.random.random() * world.policy.dead_after / 4, world.store.call, call)
+            return NO_REPLY
+        return world.store.call(call, world.lag())
 
 
 class Agent(Process):

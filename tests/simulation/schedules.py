@@ -13,6 +13,7 @@ from slurmflash.rendezvous.records import BEATS, LOG, MARKS, Cause, Launch, Phas
 DEAD_AFTER = 5
 RECOVERY_S = 8 * DEAD_AFTER  # far less than rdzv.timeout, which would hide a wait for an agent that is gone
 NOISE = {"stale read": 0.1, "lost reply": 0.02, "late reply": 0.03, "lost ring": 0.5, "lost ping": 0.9, "echo": 0.7}
+NOISE |= {"refused request": 0.05, "request that times out": 0.05}
 CUT_SHORT = b'{"format":1,"se'
 FAULTS = [
     *("power_loss", "crash", "freeze", "cut", "lose_store", "outage", "fail", "crash_loop", "leave", "arrive"),
