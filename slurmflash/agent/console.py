@@ -17,13 +17,13 @@ def line(text: str, node: str = "") -> str:
 
 
 class Console:
-    def __init__(self, node: str, ranks: str, log_file: str, events: EventLog) -> None:
+    def __init__(self, node: str, ranks: str, log_file: Sink, events: EventLog) -> None:
         self.listeners: list[Emit] = []  # they hear each event, on the thread that has it
         self._node = node
         self._ranks = parse_ranks(ranks)
         self._events = events
         self._screen = Sink(lambda: os.dup(1))
-        self._file = Sink.file(log_file)
+        self._file = log_file
 
     def emit(self, kind: str, text: str = "", /, **fields: Any) -> None:
         for listener in (self._events.emit, *self.listeners):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from slurmflash.agent.console import Console
 from slurmflash.agent.logs import Logs
 from slurmflash.proc.command import Command
-from slurmflash.proc.output import Pump, Sink
+from slurmflash.proc.output import Pump
 from slurmflash.proc.spawner import Child, Spawner
 from slurmflash.rendezvous.records import Failure, State
 from slurmflash.store.records import printable
@@ -73,7 +73,7 @@ class Crew:
                 "title": printable(f"{sys.executable} {command} [slurmflash rank {rank}]"),
             }
             child = spawner.spawn(job)
-            pump = Pump(child.output, Sink.file(log), console.for_rank(rank))
+            pump = Pump(child.output, logs.sink(log), console.for_rank(rank))
             self.workers.append(Worker(rank, child, pump, logs.url(state.attempt, rank)))
 
     @property

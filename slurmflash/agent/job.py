@@ -24,6 +24,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     signals_job: bool  # SIGTERM to one agent ends the job; otherwise only that node leaves
     submission: Submission | None = None  # if `slurmflash submit` queued it
     began: float = 0  # when the user's command was started
+    token: str = ""  # admits to the peer ports. Empty if the agents start separately, and must agree on one
 
     def to_environment(self) -> dict[str, str]:
         # By the standard library, which can carry arguments that are not UTF-8.

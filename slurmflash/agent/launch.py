@@ -62,6 +62,7 @@ def plan(
     else:
         names = ()
         same = config.run.job or digest("\0".join([command.name, *command.args]))
+        same += "" if "://" in config.run.dir else f"-{os.getuid()}"  # another user's agents are another job
         owner = f"the job `{command}` of {user()}, started on {socket.gethostname()}"
         launch = Launch(id=f"hosts-{same}", owner=owner.encode(errors="replace").decode(), reusable=True)
 
@@ -87,6 +88,7 @@ def plan(
         signals_job=bool(names),
         submission=submission,
         began=_process_start(),
+        token=secrets.token_hex(32) if prefixes or len(names) == 1 else "",
     )
     return job, prefixes
 

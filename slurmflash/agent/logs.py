@@ -8,8 +8,9 @@ from pathlib import Path
 
 from slurmflash.config.schema import Config
 from slurmflash.errors import StoreError, UsageError
+from slurmflash.proc.output import Sink
 from slurmflash.snapshot.home import digest
-from slurmflash.store import Store
+from slurmflash.store import Store, access
 
 _LARGEST_UPLOAD = 64 << 20
 
@@ -22,7 +23,7 @@ def make_log_dir(config: Config) -> None:
     """Raises UsageError, before anything starts, if no file could be written in `log.dir`."""
     if folder := config.log.dir:
         try:
-            os.makedirs(folder, exist_ok=True)
+            access.make_folders(folder)
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise UsageError(f"log.dir={folder} is not usable: {error.strerror}") from None
@@ -38,6 +39,17 @@ class Logs:
         else:
             self.folder = log_location(config)
         self.agent_log = f"{self.folder}/agent-{node}.log"
+        self._root = self.folder if self._store else config.log.dir or config.run.dir
+
+    def sink(self, path: str) -> Sink:
+        """Appends to one of the log files."""
+
+        def open_file() -> int:
+            access.make_folders(os.path.dirname(path), self._root)
+            access.share(descriptor := os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666), self._root)
+            return descriptor
+
+        return Sink(open_file)
 
     def path(self, attempt: int, rank: int) -> str:
         return f"{self.folder}/{_name(attempt, rank)}"

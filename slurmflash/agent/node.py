@@ -65,13 +65,14 @@ class Node:
         )
         self.store = open_store(config.run.dir, retry_for=config.rdzv.timeout)
         self.logs = Logs(config, self.store, name)
-        self.console = Console(name, config.log.ranks, self.logs.agent_log, EventLog(self.store, name))
+        self.console = Console(name, config.log.ranks, self.logs.sink(self.logs.agent_log), EventLog(self.store, name))
         self._spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
         self.run_id = identity.run_id(self.store)
         self.keeper = Keeper(self.home, name, self.console.emit, self.wake)
         # S3's client takes half a second to start, which it does while the workers import torch.
         threading.Thread(target=lambda: self.keeper.store_for(config.ckpt).start(), name="store", daemon=True).start()
-        self.keeper.peers.token = token = identity.token(self.store)
+        token = job.token or identity.token(self.store, job.launch, lambda text: self.console.emit("warning", text))
+        self.keeper.peers.token = token
         Server(listener, lambda: PeerService(self.keeper), lambda: token)
         Server(self.keeper.local_listener(), lambda: WorkerService(self.keeper))
         for swept in self.home.sweep():

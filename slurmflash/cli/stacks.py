@@ -6,7 +6,7 @@ import math
 import sys
 
 from slurmflash.cli.common import Commands, command
-from slurmflash.errors import SlurmflashError, Status, UsageError
+from slurmflash.errors import SlurmflashError, Status, StoreDenied, UsageError
 
 _EXAMPLES = """
 slurmflash stacks runs/a           equal stacks once, the rarest first
@@ -38,7 +38,10 @@ def _stacks(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{store.root} is not the folder of a run")
     if not state.training:
         raise SlurmflashError(f"the job in {store.root} has no workers now: {(state.outcome or state.cause).text}")
-    token = survey.ask(store, state.generation)
+    try:
+        token = survey.ask(store, state.generation)
+    except StoreDenied as error:
+        raise StoreDenied(f"{error}. To ask a job for its stacks, you need write access to its run folder") from None
     while not (answers := survey.gather(store, state, token, arguments.timeout)):
         token = survey.asked(store, state.generation)  # answers to a later request serve as well
     ranks = answers.ranks

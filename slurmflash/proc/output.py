@@ -28,14 +28,6 @@ class Sink:
         self._thread = threading.Thread(target=self._run, name="sink", daemon=True)
         self._thread.start()
 
-    @classmethod
-    def file(cls, path: str) -> "Sink":
-        def open_file() -> int:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-
-        return cls(open_file)
-
     def write(self, data: bytes) -> None:
         with self._lock:
             if self._size > _BACKLOG:

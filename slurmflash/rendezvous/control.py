@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Collection
 
-from slurmflash.errors import SlurmflashError, Status, UsageError
+from slurmflash.errors import SlurmflashError, Status, StoreDenied, UsageError
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose, standing_by
 from slurmflash.rendezvous.records import BEATS, Cause, Outcome, Phase, State
@@ -52,7 +52,10 @@ def request(store: Store, change: Callable[[State, set[str]], State]) -> State:
         here = {member.name for member in (*state.members, *state.spares)}
         return change(state, here | set(standing_by(store, state).values()))
 
-    return propose(store, checked)
+    try:
+        return propose(store, checked)
+    except StoreDenied as error:
+        raise StoreDenied(f"{error}. To stop or scale a job, you need write access to its run folder") from None
 
 
 def await_effect(store: Store, asked: State) -> State:

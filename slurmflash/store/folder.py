@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
+from slurmflash.store import access
 from slurmflash.store.base import FOLDER, Store
 from slurmflash.store.pipeline import Ready, in_pieces
 
@@ -34,9 +35,9 @@ class FolderStore(Store):
         def request() -> None:
             try:
                 if parents:
-                    os.makedirs(self.root, exist_ok=True)
+                    access.make_folders(self.root)
                 else:
-                    _make_folder(self.root)
+                    _make_folder(self.root, os.path.dirname(self.root))
             except FileExistsError:
                 raise NotADirectoryError(errno.ENOTDIR, "it is a file, not a folder") from None
             except FileNotFoundError:
@@ -202,7 +203,7 @@ class FolderStore(Store):
         self._look_again(key)
         folder = self.root
         for part in key.split("/")[:-1]:
-            _make_folder(folder := os.path.join(folder, part))
+            _make_folder(folder := os.path.join(folder, part), self.root)
         return folder
 
     @contextlib.contextmanager
@@ -214,6 +215,8 @@ class FolderStore(Store):
             self._folder_of(key)
             descriptor = os.open(path, flags, mode)
         try:
+            if mode != 0o600:
+                access.share(descriptor, self.root)
             yield descriptor
         finally:
             os.close(descriptor)
@@ -277,9 +280,10 @@ def _write(descriptor: int, data: memoryview, at: int) -> None:
         done += os.pwrite(descriptor, data[done : done + _CHUNK], at + done)
 
 
-def _make_folder(path: str) -> None:
+def _make_folder(path: str, root: str) -> None:
     with contextlib.suppress(FileExistsError):
         os.mkdir(path)
+        access.share(path, root)
         _sync_folder(os.path.dirname(path))
 
 

@@ -1,0 +1,18 @@
+"""Commits every step until it is stopped, and pins the second step of each start: pinned.py PIN"""
+
+import itertools
+import sys
+import time
+
+import torch
+
+from slurmflash import Checkpointer
+
+ckpt, state = Checkpointer(), {"count": torch.zeros(4)}
+done = ckpt.load(state) or 0
+assert state["count"].eq(done).all()
+print(f"starts after step {done}", flush=True)
+for step in itertools.count(done + 1):
+    time.sleep(0.3)
+    state["count"] += 1
+    ckpt.save(step, state, persist=True, pin=sys.argv[1] if step == done + 2 else None)
