@@ -1,6 +1,7 @@
 """Resizing, stopping, outages of the store and rival jobs, with agents on this machine."""
 
 import os
+import random
 import signal
 import time
 
@@ -9,6 +10,7 @@ import pytest
 from harness import ROOT, SCRIPTS, until
 from harness.elastic import Endless
 from harness.jobs import cli, committed_steps
+from harness.s3proxy import S3Proxy
 
 pytestmark = pytest.mark.slow
 
@@ -117,6 +119,38 @@ def test_training_goes_on_while_the_store_is_away_or_hangs(machine, bucket, s3_s
         run.stop()
         run.consoles[0].wait(3)
         run.assert_like_undisturbed(3, exactly=True)
+
+
+@pytest.mark.further
+@pytest.mark.parametrize("fault", [503, "reset", "lost", "timeout"])
+def test_a_dead_node_is_replaced_while_s3_fails_one_request_in_twenty(machine, bucket, s3_server, fault):
+    chance, dead_after = random.Random(0), 10
+
+    def sometimes(method, path):
+        if chance.random() >= 0.05:
+            return None
+        if fault == "timeout":
+            time.sleep(dead_after / 2)
+            return "reset"
+        return fault
+
+    run = Endless(machine, f"s3://{bucket}/r", machine.folder)
+    settings = ("nodes.max=2", f"rdzv.dead_after={dead_after}", "worker.max_restarts=0")
+    with S3Proxy(s3_server) as proxy:
+        agents = {name: run.start_here(*settings, f"agent.name={name}", env=proxy.env) for name in "abc"}
+        kept, victim = run.trains_on(2)
+        (spare,) = agents.keys() - {kept, victim}
+        run.stands_by(spare)
+        proxy.fault = sometimes
+        until(lambda: len(proxy.fired) >= 10, "requests to fail")
+        agents[victim].kill()
+        died = time.monotonic()
+        until(lambda: run.state.attempt == 1, lambda: f"{victim} to be replaced:\n{run.console}", 4 * dead_after)
+        print(f"replaced after {time.monotonic() - died:.1f} s; {len(proxy.fired)} of {len(proxy.served)} failed")
+        assert run.trains_on(2, after=0) == [kept, spare] and run.state.attempt == 1
+        assert not run.find("cannot reach")
+        run.stop()
+        agents[kept].wait(3)
 
 
 def test_a_script_with_its_own_checkpoints_is_told_to_stop_and_spares_exit_with_the_job(machine):

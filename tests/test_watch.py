@@ -1,6 +1,7 @@
 """The rules for hangs and stragglers, and what a worker puts on its board."""
 
 import math
+import itertools
 import os
 import random
 import subprocess
@@ -247,6 +248,25 @@ def test_no_hang_is_declared_while_parked_or_with_the_store_away(tmp_path):
             os.pwrite(board.fileno(), b"\x40" * 8, 8 * progress.BEATS)
             post.store.away = True
         assert not watcher.wish
+    finally:
+        post.ended.set()
+
+
+def test_a_hang_is_found_although_some_requests_to_the_store_time_out(tmp_path):
+    post, _ = post_of(tmp_path, 1, probes=[stuck_probe(tmp_path)])
+    numbers, real, timed_out = itertools.count(1), post.store.real.get, []
+
+    def get(key):
+        if next(numbers) % 20 == 0:
+            timed_out.append(key)
+            post.ended.wait(4)  # and the store's own retry then succeeds
+        return real(key)
+
+    post.store.real.get = get
+    watcher = HangWatcher(post, Hang(timeout=1))
+    threading.Thread(target=watcher.run, daemon=True).start()
+    try:
+        assert "hang: no progress" in until(lambda: watcher.wish, "the verdict", 20).cause.text and timed_out
     finally:
         post.ended.set()
 

@@ -7,13 +7,14 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.log import Log
 from slurmflash.rendezvous.records import MARKS, Mark, Member, Phase, State
 from slurmflash.rendezvous.requests import Call, Clock, Ping, Request, Ring, Steps, Try, Warn
+from slurmflash.rendezvous.retry import Retrier
 from slurmflash.store import Store
 
 T = TypeVar("T")
@@ -98,7 +99,7 @@ class Executor:
 
         for _ in calls[:_PARALLEL]:
             threading.Thread(target=work, name="rdzv", daemon=True).start()
-        results: list[Any] = [StoreError(f"{self._store.root} does not answer")] * len(calls)
+        results: list[Any] = [StoreError("no answer in time")] * len(calls)
         with contextlib.suppress(queue.Empty):
             for _ in calls:
                 index, result = ended.get(timeout=patience)
@@ -156,6 +157,23 @@ class Driver:
                 self.last_round = time.monotonic()
             if before != self._news():
                 self._changed()
+
+
+def impatient(store: Store, patience: float) -> Store:
+    """A view of a store for one thread's small requests, which are made again when overdue, as an agent's are.
+
+    It serves the methods that take a key and perhaps data, and only where a request may take effect twice or late.
+    """
+    executor, retrier = Executor(store, lambda text: None), Retrier(patience)
+
+    def steps(call: Call) -> Steps[Any]:
+        return (yield call)
+
+    class View:
+        def __getattr__(self, method: str) -> Callable[..., Any]:
+            return lambda key, data=None: executor.run(retrier.run(steps(Call(method, key, data))))
+
+    return cast(Store, View())
 
 
 def newest_state(store: Store) -> State | None:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from slurmflash.config.watch import Hang
 from slurmflash.errors import NewerFormatError, StoreError
 from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.driver import impatient
 from slurmflash.rendezvous.records import Cause, Failure, Phase
 from slurmflash.store.records import encode, printable
 from slurmflash.watch import diagnosis, survey
@@ -22,11 +23,13 @@ from slurmflash.watch.records import Answer, Rank
 
 _ANSWERS_S = 15
 _STALL_S = 3  # beyond a tick
+_OVERDUE_S = 0.5  # one request that times out is no stall of the store, and must not restart the timers
 
 
 class HangWatcher:
     def __init__(self, post: Post, settings: Hang) -> None:
         self._post = post
+        self._store = impatient(post.store, _OVERDUE_S)
         self._settings = settings
         self._judges = post.state.members[0] == post.me
         self._tick = post.state.policy.tick
@@ -49,7 +52,7 @@ class HangWatcher:
             if self._post.ended.wait(self._tick):
                 return
             try:
-                token = survey.asked(self._post.store, self._post.state.generation)
+                token = survey.asked(self._store, self._post.state.generation)
                 # Storage that was away, or a job that was suspended, has held up the workers as it did us.
                 if time.monotonic() - began > self._tick + _STALL_S:
                     self._forget()
@@ -71,17 +74,17 @@ class HangWatcher:
         if token in ("", self._answered):
             if not self._should_ask(ranks):
                 return
-            token = survey.ask(post.store, post.state.generation)
+            token = survey.ask(self._store, post.state.generation)
         beats = self._beats()
         with ThreadPoolExecutor(len(post.probes), "stacks") as pool:
             found = list(pool.map(lambda probe: probe.examine(), post.probes))
         ranks = [replace(probe.glance(), **fields) for probe, fields in zip(post.probes, found, strict=True)]
-        survey.answer(post.store, token, post.me.name, ranks)
+        survey.answer(self._store, token, post.me.name, ranks)
         self._answered, self._pause = token, self._look_after
-        if self._judges and (answers := survey.gather(post.store, post.state, token, _ANSWERS_S)):
+        if self._judges and (answers := survey.gather(self._store, post.state, token, _ANSWERS_S)):
             if not answers.silent and post.state.phase is Phase.RUNNING and not post.ended.is_set():
                 self._judge(answers.ranks, beats)
-            survey.tidy(post.store, post.state.generation)
+            survey.tidy(self._store, post.state.generation)
         self._surveyed = time.monotonic()
 
     def _should_ask(self, ranks: list[Rank]) -> bool:
@@ -104,7 +107,7 @@ class HangWatcher:
         odd, _ = diagnosis.odd_ones(ranks)
         fields = {"attempt": state.attempt, "ranks": [rank.rank for rank in odd], "nodes": [rank.node for rank in odd]}
         if left <= 0 and beats == self._beats():
-            post.store.put(key := f"watch/hang-{state.attempt}.json", encode(Answer(ranks=tuple(ranks))))
+            self._store.put(key := f"watch/hang-{state.attempt}.json", encode(Answer(ranks=tuple(ranks))))
             post.emit("hang", f"the job hangs: {headline}\n{details}", **fields)
             named = (odd or ranks)[0]
             failure = Failure(
