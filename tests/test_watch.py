@@ -1,7 +1,7 @@
 """The rules for hangs and stragglers, and what a worker puts on its board."""
 
-import math
 import itertools
+import math
 import os
 import random
 import subprocess
