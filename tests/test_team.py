@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from harness import SCRIPTS, SLURMFLASH, unavailable, until
+from harness import ROOT, SCRIPTS, SLURMFLASH, unavailable, until
 from harness.jobs import Machine, commits
 from harness.users import TEAM, User, set_acl
 
@@ -144,13 +144,29 @@ def test_on_bare_metal_a_team_mate_gets_no_token_and_no_seat_but_resumes_a_kille
 
 
 @pytest.mark.slow
-def test_a_run_that_was_not_shared_is_refused_at_once(site):
+def test_a_run_that_is_shared_only_in_part_is_refused_at_once(site):
     store = open_store(str(site.run_dir))
     store.ensure()
     store.stamp("rdzv/beats/n0@1", b"1")
     (site.run_dir / "rdzv/beats").chmod(0o2755)
     job = start(site, BOB, 0o022, "nodes.local=1").wait(2, timeout=60)
     assert "rdzv/beats" in job.console and "Permission denied" in job.console
+
+
+@pytest.mark.slow
+@pytest.mark.further
+def test_a_private_run_is_shared_afterwards_as_the_manual_says(site):
+    call(site, ADA, "mkdir", "-m", "700", site.run_dir)
+    await_pin(site, first := start(site, ADA, 0o077, "nodes.local=1"), "first")
+    assert "Permission denied" in cli(site, BOB, "status", site.run_dir, status=1)
+    cli(site, ADA, "stop", site.run_dir)
+    first.wait(3)
+    last = commits(site.ckpt_dir)[-1]["step"]
+    (recipe,) = [line for line in (ROOT / "docs/team.md").read_text().splitlines() if line.startswith("chgrp -R")]
+    call(site, ADA, "sh", "-c", recipe.replace("runs/a", "run").replace("lab", str(TEAM)))
+    second = start(site, BOB, 0o077, "nodes.local=1")
+    assert second.expect(r"starts after step (\d+)") == [str(last)]
+    until(lambda: commits(site.ckpt_dir)[0]["step"] > last, lambda: f"retention:\n{second.console}")
 
 
 @pytest.mark.parametrize("umask", [0o002, 0o022, 0o027, 0o077])

@@ -1,6 +1,7 @@
 """Commits every step until it is stopped, and pins the second step of each start: pinned.py PIN"""
 
 import itertools
+import os
 import sys
 import time
 
@@ -8,6 +9,7 @@ import torch
 
 from slurmflash import Checkpointer
 
+assert "SLURMFLASH_JOB" not in os.environ, "it holds the token"
 ckpt, state = Checkpointer(), {"count": torch.zeros(4)}
 done = ckpt.load(state) or 0
 assert state["count"].eq(done).all()
