@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-further test-gpu soak lint bench docs
+.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-further test-s3fs test-gpu soak lint bench docs
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
@@ -49,6 +49,14 @@ test-megatron-lm: install .tools/megatron-lm/installed  ## Megatron-LM's pretrai
 test-further: install  ## the longer fault scenarios, for which CI has no time
 	tests/testbed/setup
 	$(BIN)/python -m pytest --further $(ARGS)
+
+.tools/oldest-s3fs/installed: pyproject.toml
+	$(BIN)/python -m pip install --quiet --upgrade --target $(@D) s3fs==2025.2.0 'botocore==1.36.*' 'urllib3==1.26.*'
+	touch $@
+
+test-s3fs: install .tools/oldest-s3fs/installed  ## the stores' tests on the oldest s3fs, botocore and urllib3, outside CI
+	tests/testbed/setup
+	PYTHONPATH=.tools/oldest-s3fs $(BIN)/python -m pytest -m 'not cluster' tests/test_store.py tests/test_store_s3.py $(ARGS)
 
 test-gpu: install  ## the tests and the benchmark of the CUDA paths; needs one GPU
 	$(BIN)/python -m pytest --gpu $(ARGS)

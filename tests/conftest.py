@@ -9,6 +9,7 @@ import pytest
 from harness import ROOT
 from harness.cluster import Cluster
 from harness.jobs import Machine
+from harness.remotes import place, sftp  # noqa: F401
 from harness.s3 import S3Server
 from hypothesis import HealthCheck, settings
 
@@ -20,7 +21,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # No test may reach a real cluster, cloud or metadata service, whatever the shell has set.
-for _name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "AWS_"))]:
+for _name in [name for name in os.environ if name.startswith(("SLURM", "SBATCH_", "AWS_", "FSSPEC_", "RCLONE_"))]:
     del os.environ[_name]
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",

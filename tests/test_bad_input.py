@@ -37,7 +37,7 @@ CASES = [
     (["--", "accelerate", "launch", "--multi_gpu", "t.py"], "Run: slurmflash run -- t.py"),
     (["run.dir=/proc/nope/run", "--", ECHO], "run.dir is not usable: cannot make the folder /proc/nope/run"),
     ([f"run.dir={ECHO}", "--", ECHO], "it is a file, not a folder"),
-    (["run.dir=gs://bucket/run", "--", ECHO], "run.dir must be a folder or s3://"),
+    (["run.dir=tape://robot/run", "--", ECHO], "run.dir must be a folder or a URL such as s3://..., but fsspec"),
     (["ckpt.storage=s3", "--", ECHO], "ckpt.storage=s3 needs a bucket: add ckpt.s3.bucket=NAME"),
     (["ckpt.storage=tape", "--", ECHO], "ckpt.storage must be one of fs, nfs, s3"),
     (["ckpt.s3.bucket=b", "--", ECHO], "add ckpt.storage=s3"),

@@ -11,7 +11,7 @@ import pytest
 import torch
 from harness import until
 from harness.keeper import node, numbered  # noqa: F401
-from harness.s3proxy import S3Proxy
+from harness.s3proxy import proxy  # noqa: F401
 
 from slurmflash import CheckpointError
 from slurmflash.store import open_store
@@ -125,13 +125,6 @@ def test_a_persist_that_hangs_is_abandoned_and_later_ones_work(node, monkeypatch
         ckpt.save(9, numbered(9), persist=True)
     go_on.set()
     assert node.reboot().resume() == 9
-
-
-@pytest.fixture
-def proxy(s3_server, bucket, monkeypatch):
-    with S3Proxy(s3_server) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.env["AWS_ENDPOINT_URL"])
-        yield proxy
 
 
 def unfinished_uploads(s3_server, bucket, proxy):

@@ -124,4 +124,8 @@ def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_i
 
     status, output = doctor("run.dir=/dev/shm", "--wait=1")
     assert status == 1 and "n[2-3] did not report to /dev/shm within 1 s" in output
+    status, output = doctor("rdzv.dead_after=100", "ckpt.dir=/dev/shm", "--json")
+    problems = [it for it in json.loads(output) if it["level"] == "problem"]
+    assert status == 1 and [(it["topic"], len(it["nodes"])) for it in problems] == [("ckpt.dir", 2)]
+    assert "does not see what" in problems[0]["text"]
     assert cluster.leftovers() == {}

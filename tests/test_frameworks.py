@@ -12,7 +12,10 @@ import torch
 import yaml
 from harness import SCRIPTS, until
 from harness.jobs import cli, commits
+from harness.remotes import places
 from harness.tours import example, live, travel
+
+from slurmflash.store import is_url, open_store
 
 pytestmark = pytest.mark.slow
 CPU = {"DS_ACCELERATOR": "cpu"}
@@ -158,10 +161,11 @@ def test_under_torchrun(machine, name):
 
 @pytest.mark.frameworks
 @pytest.mark.parametrize("name", ["deepspeed", "transformers", "accelerate", "lightning"])
-def test_a_stop_saves_to_s3_and_the_next_job_goes_on(machine, name, bucket, s3_server):
-    url = f"s3://{bucket}/run"
+@places("s3", "sftp", "bucket-mount")
+def test_a_stop_saves_to_remote_storage_and_the_next_job_goes_on(machine, name, place):
+    url = place
     words = ["nodes.local=2", f"ckpt.dir={url}", "--", example(name), "--save-steps=1000", "--memory-steps=5"]
-    out = f"--out={url if name == 'lightning' else 'out'}"
+    out = f"--out={url if name == 'lightning' or not is_url(url) else 'out'}"
     job = machine.run(*words, out, "--steps=900", *(WARMUP if name == "transformers" else []), env=CPU)
     job.expect("step 7 loss")
     job.process.send_signal(signal.SIGTERM)
@@ -169,7 +173,7 @@ def test_a_stop_saves_to_s3_and_the_next_job_goes_on(machine, name, bucket, s3_s
     step = last - last % 5
     assert [commit["step"] for commit in commits(url)] == [step]
     shown = {"deepspeed": "latest", "transformers": f"checkpoint-{step}/model.safetensors", "lightning": "last.ckpt"}
-    assert s3_server.fs.exists(f"{url}/{shown.get(name, f'step_{step}/optimizer.bin')}")
+    assert open_store(url).size(shown.get(name, f"step_{step}/optimizer.bin"))
     more = [f"--steps={step + 3}", *(WARMUP if name == "transformers" else [])]
     resumed = machine.run(f"ckpt.shm_dir={machine.shm}/new", *words, out, *more, env=CPU).wait()
     assert {(e["step"], e["source"]) for e in resumed.events("restore")} == {(step, "storage")}

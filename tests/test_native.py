@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from harness import ROOT
+from harness.remotes import places
 from harness.stock import stock_load
 
 from slurmflash.ckpt import documents
@@ -43,10 +44,9 @@ def check(files, step):
         assert os.path.getsize(f"{folder}/done") == 0
 
 
-@pytest.mark.parametrize("where", ["folder", pytest.param("s3", marks=pytest.mark.slow)])
-def test_files_appear_under_the_frameworks_names_and_rotate(where, tmp_path, shm, request):
-    url = str(tmp_path) if where == "folder" else f"s3://{request.getfixturevalue('bucket')}/run"
-    store = open_store(url)
+@places("folder", "s3", "bucket-mount", further=["sftp", "s3a", "share-mount", "ftp"])
+def test_files_appear_under_the_frameworks_names_and_rotate(place, shm):
+    (store := open_store(url := place)).ensure()
     for name in ("it-0/done", "it-99/unfinished", "notes/mine"):
         store.put(name, b"theirs")
     with NativeCheckpointer(url, shm_dir=shm, memory_steps=1, keep=1) as ckpt:

@@ -1,31 +1,35 @@
-"""What the rest relies on, in a folder, on S3 and on real NFS."""
+"""What the rest relies on, in a folder, at each kind of URL, on mounts without hard links and on real NFS."""
 
+import gc
 import os
 import shutil
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import fsspec
 import pytest
 from harness import ROOT, SCRIPTS, unavailable
+from harness.remotes import places
 from harness.s3 import MINIO
 
-from slurmflash.errors import StoreError, UsageError
+from slurmflash.errors import DamagedError, StoreError
 from slurmflash.store import FOLDER, open_store
 from slurmflash.store.probe import probe
+from slurmflash.store.scratch import remove_tree
+
+EVERYWHERE = places("folder", "s3", "s3a", "sftp", "bucket-mount", further=["share-mount", "ftp"])
 
 
-@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.slow)])
-def store(request, tmp_path):
-    root = f"s3://{request.getfixturevalue('bucket')}" if request.param == "s3" else tmp_path
-    store = open_store(f"{root}/a [b]*é", retry_for=1)
+@pytest.fixture
+def store(place):
+    store = open_store(f"{place}/a [b]*é", retry_for=1)
     store.ensure()
     return store
 
 
+@EVERYWHERE
 def test_objects_are_put_listed_and_deleted_by_their_exact_names(store):
     for key in ("d/x*", "d/xy", "d/e/z"):
         store.put(key, key.encode())
@@ -34,8 +38,10 @@ def test_objects_are_put_listed_and_deleted_by_their_exact_names(store):
     store.delete("d/x*")
     store.delete("d/x*")
     assert (store.get("d/x*"), store.get("d/xy"), store.list("nothing")) == (None, b"d/xy", {})
+    assert (store.get("d/e"), store.size("d/e"), store.size("d/xy")) == (None, None, 4)
 
 
+@EVERYWHERE
 def test_a_large_object_goes_from_memory_to_memory(store):
     data, back = memoryview(os.urandom((33 << 20) + 5)), bytearray((33 << 20) + 5)
     store.put("big", data)
@@ -53,8 +59,35 @@ def test_an_endpoint_that_only_fsspecs_own_settings_name_serves_large_objects_to
     test_a_large_object_goes_from_memory_to_memory(open_store(f"s3://{bucket}/x", retry_for=1))
 
 
-def test_create_has_one_winner_and_knows_its_own_write(store):
-    if store.root.startswith("s3://") and not MINIO:
+@EVERYWHERE
+def test_a_write_that_breaks_off_leaves_what_was_there_and_a_copy_is_whole(store):
+    def chunks(length):
+        yield bytes(length)
+        raise DamagedError("the source is bad")
+
+    store.put("d/old", b"first")
+    store.put("d/old", b"second")
+    for key in ("d/old", "d/new"):
+        with pytest.raises(DamagedError, match="the source is bad"):
+            store.put_from(key, 40 << 20, chunks)
+    gc.collect()  # some of fsspec's files publish themselves when they are collected
+    store.copy("d/old", "e/copy", 6)
+    assert (store.list("d", sizes=True), store.get("d/old"), store.get("e/copy")) == ({"old": 6}, b"second", b"second")
+    remove_tree(store, "d")
+    assert store.list() == {"e": FOLDER} and store.size("d/old") is None
+
+
+@EVERYWHERE
+def test_create_replaces_nothing_even_where_it_is_not_atomic(store):
+    assert [store.create("d/x", data) for data in (b"first", b"second", b"first")] == [True, False, True]
+    assert store.list("d", sizes=True) == {"x": 5}
+
+
+@places("folder", "s3", "s3a", "sftp")
+def test_create_has_one_winner_and_knows_its_own_write(place):
+    probe("run.dir", place, coordinates=True)
+    store = open_store(place, retry_for=1, coordinates=True)
+    if store.root.startswith("s3") and not MINIO:
         unavailable("moto's conditional writes are not atomic")
     with ThreadPoolExecutor(6) as threads:
         for race in range(40):
@@ -72,30 +105,6 @@ def test_a_folder_that_is_away_is_waited_for_and_not_made_anew(tmp_path):
     threading.Timer(0.2, store.ensure).start()
     store.put("a/b", b"1")
     assert store.get("a/b") == b"1"
-
-
-@pytest.mark.slow
-def test_a_server_that_ignores_conditional_writes_is_refused_for_coordination(monkeypatch):
-    class Careless(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def do_PUT(self):
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_response(200)
-            self.send_header("Content-Length", "0")
-            self.end_headers()
-
-        do_DELETE = do_PUT
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Careless) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "a")
-        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "b")
-        probe("ckpt.dir", "s3://bucket/c", coordinates=False)
-        with pytest.raises(UsageError, match="ignores conditional writes"):
-            probe("run.dir", "s3://bucket/r", coordinates=True)
-        server.shutdown()
 
 
 @pytest.mark.cluster

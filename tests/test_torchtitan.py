@@ -54,7 +54,7 @@ def stage(tmp_path_factory, s3_server):
             scene("mixed-3", "mixed"),
             scene("no-such-step", "calm", config={"load_step": 7}, refused=True),
             scene("no-such-setting", settings={"kepe": 2}, refused=True),
-            scene("no-such-storage", "gs://bucket", refused=True),
+            scene("no-such-storage", "tape://bucket", refused=True),
         ]
         stage.under_torchrun(third, 2, env=s3_server.env).wait()
         yield stage
@@ -110,7 +110,7 @@ def test_load_step_goes_back_once(stage):
     assert_ends_undisturbed(stage, "back-later", after=2)
 
 
-@pytest.mark.parametrize(("name", "word"), [("step", "7"), ("setting", "kepe"), ("storage", "gs://")])
+@pytest.mark.parametrize(("name", "word"), [("step", "7"), ("setting", "kepe"), ("storage", "tape://")])
 def test_bad_input_is_refused_before_the_first_step(stage, name, word):
     assert len(stage.said(f"no-such-{name}", f"refused: .*{word}")) == 2
     assert not stage.losses(f"no-such-{name}")

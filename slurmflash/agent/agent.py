@@ -46,7 +46,8 @@ class Agent:
         self._emit = self._node.console.emit
         self._participant = Participant(self._node.me, job.launch, job.policy)
         # The next tick is the retry, and a request must fail well before we could be taken for dead.
-        store = open_store(job.config.run.dir, retry_for=0, request_timeout=max(job.policy.dead_after / 4, 2))
+        patience = max(job.policy.dead_after / 4, 2)
+        store = open_store(job.config.run.dir, retry_for=0, request_timeout=patience, coordinates=True)
         executor = Executor(store, lambda text: self._emit("warning", text))
         self._driver = Driver(self._participant, executor, self._wake)
         self._duties = duties.create_all(job, self._node)

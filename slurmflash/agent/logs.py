@@ -10,7 +10,7 @@ from slurmflash.config.schema import Config
 from slurmflash.errors import StoreError, UsageError
 from slurmflash.proc.output import Sink
 from slurmflash.snapshot.home import digest
-from slurmflash.store import Store, access
+from slurmflash.store import Store, access, is_url
 
 _LARGEST_UPLOAD = 64 << 20
 
@@ -31,7 +31,7 @@ def make_log_dir(config: Config) -> None:
 
 class Logs:
     def __init__(self, config: Config, store: Store, node: str) -> None:
-        self._store = store if log_location(config).startswith("s3://") else None
+        self._store = store if is_url(log_location(config)) else None
         self._node = node
         self._uploads: list[threading.Thread] = []
         if self._store:
@@ -59,7 +59,7 @@ class Logs:
         return self._store.url(f"logs/{_name(attempt, rank)}") if self._store else self.path(attempt, rank)
 
     def publish(self, before: "threading.Thread | None", attempt: int) -> None:
-        """With `run.dir` on S3, moves an ended attempt's files there, once `before` has drained them."""
+        """With `run.dir` at a URL, moves an ended attempt's files there, once `before` has drained them."""
         if self._store:
             thread = threading.Thread(target=self._upload, args=(before, f"attempt-{attempt}/*"), daemon=True)
             thread.start()

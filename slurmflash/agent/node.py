@@ -63,7 +63,7 @@ class Node:
             bell=self.bell.port,
             workers=config.worker.per_node or environment.count_gpus(os.environ | config.worker.env) or 1,
         )
-        self.store = open_store(config.run.dir, retry_for=config.rdzv.timeout)
+        self.store = open_store(config.run.dir, retry_for=config.rdzv.timeout, coordinates=True)
         self.logs = Logs(config, self.store, name)
         self.console = Console(name, config.log.ranks, self.logs.sink(self.logs.agent_log), EventLog(self.store, name))
         self._spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest

@@ -45,7 +45,7 @@ class Checkpointer:
     """Saves to shared memory in the time of one copy, and from there to a folder or S3 in the background.
 
     Args:
-        dir: A folder or `s3://...`. Default: the agent's `ckpt.dir`, and without an agent `checkpoints`.
+        dir: A folder or a URL such as `s3://...`. Default: the agent's `ckpt.dir`, and without an agent `checkpoints`.
         ranks: The ranks that save. Default: all. The others may load, and their `save` does nothing.
         rng: Whether each rank's global random generators are saved and restored.
         allow_pickle: Whether other objects may be pickled. Loading those runs code from the checkpoint.

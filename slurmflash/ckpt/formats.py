@@ -21,7 +21,7 @@ from slurmflash.ckpt.shards import Box
 from slurmflash.config.values import location
 from slurmflash.errors import CheckpointError, DamagedError
 from slurmflash.snapshot import catalog, readers
-from slurmflash.store import FOLDER, Store, open_store
+from slurmflash.store import FOLDER, Store, is_url, open_store
 
 _CHUNK = 64 << 20
 _UNREADABLE = (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError, TypeError, AttributeError)
@@ -67,7 +67,7 @@ def _local(store: Store, name: str, stack: contextlib.ExitStack) -> str:
     """The path of a file, or of a passing copy of an object."""
     if not store.get(name, 0, 1):
         raise CheckpointError(f"init_from: {store.url(name)} is missing or empty")
-    if not store.root.startswith("s3://"):
+    if not is_url(store.root):
         return store.url(name)
     copy = stack.enter_context(tempfile.NamedTemporaryFile(suffix=f"-{name}"))  # noqa: SIM115
     while data := store.get(name, copy.tell(), _CHUNK):

@@ -21,12 +21,12 @@ def add_to(commands: Commands) -> None:
     ckpt = command(commands, "ckpt", "look at checkpoints", "slurmflash ckpt list runs/a/checkpoints")
     verbs = ckpt.add_subparsers(required=True, metavar="VERB")
     listing = command(verbs, "list", "list the commits, oldest first", "slurmflash ckpt list s3://ckpts/a --json")
-    listing.add_argument("dir", metavar="CKPT_DIR", help="a folder or s3://...")
+    listing.add_argument("dir", metavar="CKPT_DIR", help="a folder or URL")
     listing.add_argument("--json", action="store_true", help="print a JSON list")
     listing.set_defaults(handler=_list)
 
     verify = command(verbs, "verify", "check every byte of the commits", "slurmflash ckpt verify runs/a --step 120")
-    verify.add_argument("dir", metavar="CKPT_DIR", help="a folder or s3://..., or a step-N in one")
+    verify.add_argument("dir", metavar="CKPT_DIR", help="a folder or URL, or a step-N in one")
     verify.add_argument("--step", help="a step or a pin (default: all commits)")
     verify.add_argument("--json", action="store_true", help="print a JSON list")
     verify.set_defaults(handler=_verify)
@@ -36,7 +36,7 @@ def add_to(commands: Commands) -> None:
         slurmflash ckpt export runs/a model.safetensors --step best --key model
     """
     export = command(verbs, "export", "write a commit as one torch.save or safetensors file", examples)
-    export.add_argument("dir", metavar="CKPT_DIR", help="a folder or s3://..., or a step-N in one")
+    export.add_argument("dir", metavar="CKPT_DIR", help="a folder or URL, or a step-N in one")
     export.add_argument("out", metavar="FILE", help="safetensors if it ends in .safetensors, else torch.save")
     export.add_argument("--step", help="a step or a pin (default: the newest commit)")
     export.add_argument("--key", default="", help="only what is under this dotted key, such as model")
@@ -47,10 +47,10 @@ def add_to(commands: Commands) -> None:
 
 def _open(text: str) -> "Store":
     from slurmflash.config.values import location
-    from slurmflash.store import open_store
+    from slurmflash.store import is_url, open_store
 
     url = location("CKPT_DIR", text)
-    if not url.startswith("s3://") and not os.path.isdir(url):
+    if not is_url(url) and not os.path.isdir(url):
         raise UsageError(f"there is no folder {url}")
     store = open_store(url, retry_for=5)
     if {"run.json", "checkpoints"} <= store.list().keys():  # it is the run's folder

@@ -22,7 +22,7 @@ def add_to(commands: Commands) -> None:
     scale = command(commands, "scale", "resize a job at its next save", _SCALE_EXAMPLES)
     scale.set_defaults(handler=_scale)
     for parser in (stop, scale):
-        parser.add_argument("dir", metavar="RUN_DIR", help="a folder or s3://...")
+        parser.add_argument("dir", metavar="RUN_DIR", help="a folder or URL")
         parser.add_argument("--no-wait", action="store_true", help="return once the request is recorded")
     scale.add_argument("size", nargs="?", type=int, metavar="N", help="the number of nodes to train on")
     scale.add_argument("--drain", action="append", default=[], metavar="NODE", help="stop training on this node")

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from slurmflash import cli
+from slurmflash.config.urls import without_secrets
 from slurmflash.errors import SlurmflashError, Status, UsageError
 
 _ABOUT = """Keeps PyTorch training alive on Slurm and bare metal.
@@ -41,7 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.settings += unknown
         return int(arguments.handler(arguments))
     except SlurmflashError as error:
-        print(f"slurmflash: error: {error}", file=sys.stderr)
+        print(f"slurmflash: error: {without_secrets(str(error))}", file=sys.stderr)
         return Status.USAGE if isinstance(error, UsageError) else Status.FAILED
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

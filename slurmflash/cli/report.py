@@ -34,7 +34,7 @@ def add_to(commands: Commands) -> None:
     report = command(commands, "report", "show what a run did, and what each incident cost", _REPORT_EXAMPLES)
     report.set_defaults(handler=_report)
     for parser in (status, report):
-        parser.add_argument("dir", metavar="RUN_DIR", help="a folder or s3://...")
+        parser.add_argument("dir", metavar="RUN_DIR", help="a folder or URL")
         parser.add_argument("--json", action="store_true", help="print one line of JSON")
     status.add_argument("--watch", action="store_true", help="repeat until the job has ended")
     status.add_argument("--every", type=float, default=2, metavar="SECONDS", help="the pause of --watch (default: 2)")
@@ -43,10 +43,10 @@ def add_to(commands: Commands) -> None:
 
 def _open(text: str) -> "Store":
     from slurmflash.config.values import location
-    from slurmflash.store import open_store
+    from slurmflash.store import is_url, open_store
 
     url = location("RUN_DIR", text)
-    if not url.startswith("s3://") and not os.path.isdir(url):
+    if not is_url(url) and not os.path.isdir(url):
         raise UsageError(f"there is no folder {url}")
     return open_store(url, retry_for=5, request_timeout=10)
 

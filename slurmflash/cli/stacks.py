@@ -17,7 +17,7 @@ _STANDING_S = 2  # before that, ranks differ only by the moment at which they we
 
 def add_to(commands: Commands) -> None:
     parser = command(commands, "stacks", "show every rank's Python stack, without disturbing the job", _EXAMPLES)
-    parser.add_argument("dir", metavar="RUN_DIR", help="a folder or s3://...")
+    parser.add_argument("dir", metavar="RUN_DIR", help="a folder or URL")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--timeout", type=float, default=15, metavar="SECONDS", help="to wait for a node (default: 15)")
     parser.set_defaults(handler=_stacks)

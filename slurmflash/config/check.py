@@ -33,7 +33,7 @@ class Check:
     )
     out: str = setting("", "A JSON file for the newest verdict.")
     history: str = setting(
-        "", "A folder or `s3://...` for each node's earlier results, which runs may share. Default: in `run.dir`."
+        "", "A folder or URL for each node's earlier results, which runs may share. Default: in `run.dir`."
     )
     slow_ratio: float = setting(1.18, "A device is slow if like ones multiply this many times as fast.", above=1)
     bandwidth_ratio: float = setting(

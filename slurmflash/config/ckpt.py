@@ -16,10 +16,12 @@ class Ckpt:
     storage: str = setting(
         "fs", "`fs` (or `nfs`) or `s3`. It picks the default `ckpt.dir`.", choices=("fs", "nfs", "s3")
     )
-    dir: str = setting("", "A folder or `s3://...`. Default: `<run.dir>/checkpoints`, or in the bucket.")
+    dir: str = setting(
+        "", "A folder, or a URL such as `s3://...` or `gs://...`. Default: `<run.dir>/checkpoints`, or in the bucket."
+    )
     keep: int = setting(3, "Commits to keep.", least=1)
     keep_every: int = setting(0, "Also keep the commits whose step is a multiple of this; 0 for none.", least=0)
-    archive: str = setting("", "A second folder or `s3://...`, to which commits are copied. Nothing there is deleted.")
+    archive: str = setting("", "A second folder or URL, to which commits are copied. Nothing there is deleted.")
     archive_every: int = setting(
         1, "Archive the commits whose step is a multiple of this, and pinned ones; 0 for only those.", least=0
     )

@@ -105,9 +105,9 @@ def _check(config: Config) -> None:
         raise UsageError("ckpt.storage=s3 needs a bucket: add ckpt.s3.bucket=NAME")
     ckpt.dir = location("ckpt.dir", ckpt.dir)
     if ckpt.storage == "s3" and not ckpt.dir.startswith("s3://"):
-        raise UsageError(f"ckpt.storage=s3, but ckpt.dir is the folder {ckpt.dir}; leave one of them out")
+        raise UsageError(f"ckpt.storage=s3, but ckpt.dir is {ckpt.dir}; leave one of them out")
     if ckpt.s3.bucket and not ckpt.dir.startswith("s3://"):
-        raise UsageError("ckpt.s3.bucket is set, but checkpoints would go to a folder: add ckpt.storage=s3")
+        raise UsageError("ckpt.s3.bucket is set, but checkpoints would go elsewhere: add ckpt.storage=s3")
     if not ckpt.shm_dir:
         raise UsageError("ckpt.shm_dir must name a folder")
     parse_ranks(config.log.ranks)

@@ -16,7 +16,7 @@ from slurmflash.errors import UsageError
 class Run:
     dir: str = setting(
         "",
-        "The run's records: a shared folder or `s3://...`. The same `run.dir` resumes a run. "
+        "The run's records: a shared folder, or a URL such as `s3://...`. The same `run.dir` resumes a run. "
         "Default: `<run.root>/<run.name>`.",
     )
     root: str = setting("runs", "Where runs without a `run.dir` go.")
@@ -95,7 +95,7 @@ class Log:
     ranks: str = setting("all", "Whose output reaches the console: `all`, `none`, or ranks such as `0,4-7`.")
     dir: str = setting(
         "",
-        "The folder for log files. Default: `<run.dir>/logs`. With `run.dir` on S3, a temporary folder "
+        "The folder for log files. Default: `<run.dir>/logs`. With `run.dir` at a URL, a temporary folder "
         "whose files are uploaded after each attempt.",
         local=True,
     )

@@ -16,10 +16,13 @@ import yaml
 
 from slurmflash.config.durations import seconds
 from slurmflash.config.schema import keys
+from slurmflash.config.urls import check_url, is_url
 from slurmflash.errors import UsageError
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_PLACES = {"run.dir", "run.root", "run.done_file", "ckpt.dir", "ckpt.archive"}
+_PLACES |= {"check.out", "check.history", "slurm.nodes_dir"}
 KEYS = keys()
 
 
@@ -45,20 +48,18 @@ def parse(key: str, raw: Any) -> tuple[str, Any]:
             raise UsageError(f"{key} must be at least {rules['least']}, not {raw}")
         if "above" in rules and value <= rules["above"]:
             raise UsageError(f"{key} must be above {rules['above']}, not {raw}")
-        if rules.get("local") and value and (value := location(key, value)).startswith("s3://"):
+        if rules.get("local") and value and is_url(value := location(key, value)):
             raise UsageError(f"{key} must be on a file system, not {raw!r}")
+        if key in _PLACES and is_url(value):  # now, before the settings are recorded
+            check_url(key, value)
     return key, value
 
 
 def location(key: str, text: str) -> str:
-    """An absolute folder, or an s3:// URL without a final slash."""
-    scheme = re.match(r"(\w+)://", text)
-    if not scheme or scheme[1] == "file":
-        return os.path.abspath(os.path.expanduser(text.removeprefix("file://")))
-    if scheme[1] != "s3":
-        raise UsageError(f"{key} must be a folder or s3://BUCKET/..., not {text!r}")
-    if not text.removeprefix("s3://").partition("/")[0]:
-        raise UsageError(f"{key}={text} names no bucket")
+    """An absolute folder, or a URL without a final slash."""
+    if not is_url(text):
+        return os.path.abspath(os.path.expanduser(re.sub("^(file|local)://", "", text)))
+    check_url(key, text)
     return text.rstrip("/")
 
 

@@ -1,35 +1,41 @@
 """Tries a store: how quickly it answers, how fast it writes, and who wins a race to create."""
 
 import os
-import secrets
 import statistics
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from slurmflash.doctor.findings import Finding
+from slurmflash.report.words import host_list
 from slurmflash.snapshot.model import human
-from slurmflash.store import Store
+from slurmflash.store import Store, probe
 
 ROUNDS = 20
-_RACERS = 4
 _BLOCK, _MOST_BLOCKS, _ENOUGH_S = 8 << 20, 16, 0.5
 _SKEW_S = 5
-_RACE_S = 60
 
 
 def race(store: Store, folder: str) -> tuple[int, ...]:
     """The rounds that a thread here has won. Other nodes run the same rounds at the same time."""
-    line = threading.Barrier(_RACERS, timeout=_RACE_S)
+    won = probe.race(store, [f"{folder}/race/{number}" for number in range(ROUNDS)])
+    return tuple(int(key.rpartition("/")[2]) for key in won)
 
-    def attempt(number: int) -> bool:
-        line.wait()
-        return store.create(f"{folder}/race/{number}", secrets.token_hex(8).encode())
 
-    numbers = [number for number in range(ROUNDS) for _ in range(_RACERS)]
-    with ThreadPoolExecutor(_RACERS) as threads:
-        return tuple(number for number, won in zip(numbers, threads.map(attempt, numbers), strict=True) if won)
+def shared(store: Store, folder: str, me: str, writers: list[str]) -> Iterator[Finding]:
+    """Each of the `writers` has put a file with its name into that folder of ckpt.dir."""
+    seen = store.list(folder)
+    if unseen := [name for name in writers if name not in seen]:
+        text = f"{me} does not see what {host_list(unseen)} wrote to {store.root}, so no commit would be complete"
+        remedy = "set ckpt.dir to a place that all nodes share; on a mount of a bucket, turn off its cache of listings"
+        yield Finding("problem", "ckpt.dir", text, remedy, tuple(unseen))
+
+
+def versioning(key: str, store: Store) -> Iterator[Finding]:
+    """`key` is the setting that names the store."""
+    if store.keeps_deleted():
+        text = f"{key}={store.root} is in a versioned bucket, where deleting or replacing a file frees nothing"
+        remedy = "add a lifecycle rule that expires noncurrent versions, or use a bucket without versioning"
+        yield Finding("warning", "versioning", text, remedy)
 
 
 def records(store: Store, key: str, dead_after: float) -> Iterator[Finding]:

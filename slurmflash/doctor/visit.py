@@ -13,7 +13,8 @@ from slurmflash.errors import SlurmflashError
 from slurmflash.net import address
 from slurmflash.report.words import host_list
 from slurmflash.slurm.allocation import Allocation, node_name
-from slurmflash.store import open_store
+from slurmflash.store import is_url, open_store
+from slurmflash.store.base import NoCreateOnce
 from slurmflash.store.probe import probe
 from slurmflash.store.records import encode, printable
 from slurmflash.store.scratch import remove_tree
@@ -31,7 +32,11 @@ class Visit:
         if allocation and allocation.step and self._me in allocation.step_nodes:
             self._names = allocation.step_nodes
             self._folder = f".doctor-{allocation.job_id}-{allocation.requeues}-{allocation.step}"
-        self._store = open_store(config.run.dir, retry_for=5, request_timeout=30)
+        self._store = open_store(config.run.dir, retry_for=5, request_timeout=30, coordinates=True)
+        # The default folder is left unmade, as it would lie in run.dir anyway.
+        inside = config.ckpt.dir == f"{config.run.dir}/checkpoints"
+        self._ckpt = self._store if inside else open_store(config.ckpt.dir, retry_for=5)
+        self._marks_ckpt = not inside and len(self._names) > 1  # to see whether the nodes share it
         self._meeting = Meeting(self._store, self._folder, self._me, self._names, wait)
         self._found: list[Finding] = []
 
@@ -43,7 +48,7 @@ class Visit:
             probe("run.dir", config.run.dir, coordinates=True)
         except SlurmflashError as error:
             text, _, remedy = str(error).partition("; ")
-            topic = "create-once" if "conditional" in text else "run.dir"
+            topic = "create-once" if isinstance(error.__cause__, NoCreateOnce) else "run.dir"
             self._found.append(
                 Finding("problem", topic, text, remedy or "set run.dir to a folder that all nodes share")
             )
@@ -59,6 +64,10 @@ class Visit:
         except (SlurmflashError, threading.BrokenBarrierError) as error:
             return [*self._found, Finding("problem", "run.dir", f"the examination broke off on {self._me}: {error}")]
         finally:
+            if self._marks_ckpt:
+                with contextlib.suppress(SlurmflashError):
+                    self._ckpt.delete(f"{self._folder}-nodes/{self._me}")
+                    self._ckpt.discard_folder(f"{self._folder}-nodes")
             if judges:
                 with contextlib.suppress(SlurmflashError):
                     remove_tree(self._store, self._folder)
@@ -66,13 +75,17 @@ class Visit:
     def _examine(self) -> Result:
         config, meeting, alone = self._config, self._meeting, len(self._names) == 1
         own = self._address(alone)
+        if self._marks_ckpt:
+            with contextlib.suppress(SlurmflashError):  # a mount that caches listings now has one without the marks
+                self._ckpt.list(f"{self._folder}-nodes")
         meeting.open(address.LOOPBACK if alone else own)
         won = storage.race(self._store, self._folder)
         self._found += storage.records(self._store, f"{self._folder}/record-{self._me}", config.rdzv.dead_after)
+        self._found += storage.versioning("run.dir", self._store)
         errors = meeting.call_neighbours()
         if peer := next((name for name, error in errors.items() if not error), None):
             self._found.append(meeting.visibility(peer, config.rdzv.dead_after))
-        if alone and "://" not in config.run.dir and (kind := memory.file_system(config.run.dir)) in _LOCAL:
+        if alone and not is_url(config.run.dir) and (kind := memory.file_system(config.run.dir)) in _LOCAL:
             text = f"{config.run.dir} is on a local file system ({kind})"
             self._found.append(Finding("note", "run.dir", text, "for several nodes, set run.dir to a shared folder"))
         rate = self._write_rate()
@@ -95,12 +108,14 @@ class Visit:
         return own
 
     def _write_rate(self) -> float:
-        ckpt = self._config.ckpt
-        # The default folder is left unmade, as it would lie in run.dir anyway.
-        store = self._store if ckpt.dir == f"{self._config.run.dir}/checkpoints" else open_store(ckpt.dir, retry_for=5)
+        ckpt, store = self._config.ckpt, self._ckpt
         try:
             probe("ckpt.dir", store.root, coordinates=False)
             rate = storage.write_rate(store, f"{self._folder}-{self._me}")
+            if self._marks_ckpt:
+                store.put(f"{self._folder}-nodes/{self._me}", b"\n")
+            if store is not self._store:
+                self._found += storage.versioning("ckpt.dir", store)
         except SlurmflashError as error:
             self._found.append(Finding("problem", "ckpt.dir", str(error), "set ckpt.dir to a place with room"))
             return 0
@@ -115,6 +130,8 @@ class Visit:
             found.append(Finding("problem", "run.dir", text, remedy, tuple(absent)))
         if results.keys() == self._meeting.present.keys():
             found.append(findings.race(results.values(), storage.ROUNDS))
+        if self._marks_ckpt and self._me in (writers := [name for name in results if results[name].write_rate]):
+            found += storage.shared(self._ckpt, f"{self._folder}-nodes", self._me, writers)
         if len(results) > 1:
             found += findings.network(results)
         elif not absent:

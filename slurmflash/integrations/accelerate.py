@@ -11,7 +11,7 @@ from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.model import Shown
 from slurmflash.snapshot.showing import STAMP
-from slurmflash.store import FOLDER
+from slurmflash.store import FOLDER, is_url
 
 TESTED = ("1.16",)
 _AUTOMATIC = "checkpoints/checkpoint_"
@@ -108,7 +108,7 @@ class _Adapter:
             with ckpt.reading() as found:
                 assert found
                 load(found)
-        elif ckpt.dir.startswith("s3://"):
+        elif is_url(ckpt.dir):
             load(ckpt.stored(name))
         else:
             self._load(ckpt.store.url(name), *args, **options)

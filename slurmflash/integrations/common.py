@@ -10,6 +10,7 @@ from importlib import metadata
 from slurmflash.ckpt.settings import inherited
 from slurmflash.config.values import location
 from slurmflash.errors import UsageError
+from slurmflash.store import is_url
 
 
 @functools.cache
@@ -58,4 +59,4 @@ def last_number(name: str) -> int:
 def folder(given: str | os.PathLike[str] | None, own: str | os.PathLike[str]) -> str:
     """Where checkpoints go: as given, else to the job's bucket if it has one, else to the framework's own folder."""
     job = inherited().dir
-    return os.fspath(given) if given is not None else job if job.startswith("s3://") else os.fspath(own)
+    return os.fspath(given) if given is not None else job if is_url(job) else os.fspath(own)

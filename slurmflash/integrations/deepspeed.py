@@ -8,6 +8,7 @@ from slurmflash.integrations import common
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.snapshot.model import Shown
 from slurmflash.snapshot.showing import STAMP
+from slurmflash.store import is_url
 
 TESTED = ("0.20",)
 _SERIES = "global_step"
@@ -66,7 +67,7 @@ def enable(
                     return load(top, found.shown.folder)
         if not name:
             return None, None
-        if not ckpt.dir.startswith("s3://"):
+        if not is_url(ckpt.dir):
             return load(ckpt.dir, name)
         with loading(ckpt.stored(name), below=name) as top:
             return load(top, name)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from fsspec import url_to_fs
 
 from slurmflash.ckpt import documents, generators, link
 from slurmflash.ckpt.native import NativeCheckpointer
@@ -17,6 +18,7 @@ from slurmflash.integrations import common
 from slurmflash.integrations.capture import Captured, Saves
 from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.model import Shown
+from slurmflash.store import is_url
 
 TESTED = ("2.6",)
 _OURS = "slurmflash"  # a key of the checkpoints that went through a commit
@@ -132,7 +134,9 @@ class _Fit:
             return None
         connector = self._trainer._checkpoint_connector
         path = str(connector._parse_ckpt_path(self._trainer.state.fn, "last", True, True))
-        return path if not self._ckpt.dir.startswith("s3://") or "://" in path else f"s3://{path}"
+        if is_url(self._root) and not is_url(path):  # Lightning has listed it, which drops the scheme and any host
+            return self._root + path.removeprefix(url_to_fs(self._root)[1])
+        return path
 
     def _last_path(self) -> str:
         callback = next((callback for callback in self._callbacks if callback.save_last), self._callbacks[0])

@@ -20,7 +20,7 @@ from slurmflash.ckpt.writer import Wanted
 from slurmflash.config.values import location
 from slurmflash.integrations import common
 from slurmflash.snapshot import showing
-from slurmflash.store import Store, open_store
+from slurmflash.store import Store, is_url, open_store
 
 _NAME = "torchtitan"
 _HOOKS = ("_save", "_should_save", "_save_last_step", "_flattened_model_states_sd", "_states_to_load", "_close")
@@ -50,8 +50,8 @@ class CheckpointManager(Stock):  # type: ignore[misc]
         self._saved = False
         if config.load_only:
             return
-        remote = self.folder.startswith("s3://")
-        common.refuse(_NAME, {"last_save_in_hf while checkpoints go to S3": config.last_save_in_hf and remote})
+        remote = is_url(self.folder)
+        common.refuse(_NAME, {"last_save_in_hf while checkpoints go to a URL": config.last_save_in_hf and remote})
         self._foreign = _foreign(open_store(location("checkpointer.folder", self.folder)))
         # Unlike `load_step`, `resume_from` acts once, so a restart does not go back again.
         going_back = config.load_step if config.load_step >= 0 and config.load_step not in self._foreign else None

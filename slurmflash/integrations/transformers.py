@@ -19,6 +19,7 @@ from slurmflash.integrations import accelerate, common, deepspeed
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.model import Shown
+from slurmflash.store import is_url
 
 TESTED = ("5.27",)
 _SERIES = "checkpoint-"
@@ -70,7 +71,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         self._stock = {name: getattr(trainer, name) for name in _HOOKS}
         self._ckpt = ckpt
         self._saves = Saves(ckpt)
-        self._on_s3 = ckpt.dir.startswith("s3://")
+        self._remote = is_url(ckpt.dir)
         self._readers = _reading_callbacks(trainer) if wait_for_on_save else []
         self._loading = contextlib.ExitStack()
         self._generators: Files | None = None
@@ -104,7 +105,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             files: Files | None = self._loading.enter_context(ckpt.reading())
         elif (explicit and step is None) or not theirs:
             return explicit
-        elif self._on_s3:
+        elif self._remote:
             files = ckpt.stored(theirs[1])
         else:
             return ckpt.store.url(theirs[1])
@@ -198,7 +199,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         state = self._trainer.state
-        if not self._on_s3 or not (name := common.inside(self._ckpt.dir, state.best_model_checkpoint)):
+        if not self._remote or not (name := common.inside(self._ckpt.dir, state.best_model_checkpoint)):
             self._stock["_load_best_model"]()
             return
         with (

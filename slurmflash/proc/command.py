@@ -10,6 +10,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from slurmflash.config.urls import without_secrets
 from slurmflash.errors import UsageError
 
 _PYTHON = re.compile(r"python[\d.]*")
@@ -25,7 +26,7 @@ class Command(Struct, frozen=True):
     args: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        return shlex.join([*(["-m"] if self.kind == "module" else []), self.target, *self.args])
+        return shlex.join([*(["-m"] if self.kind == "module" else []), self.target, *map(without_secrets, self.args)])
 
     @property
     def name(self) -> str:

@@ -22,6 +22,7 @@ from slurmflash.events import Emit
 from slurmflash.snapshot.model import Seal, SnapshotId, Status, aligned, human
 from slurmflash.snapshot.room import room
 from slurmflash.snapshot.slots import Slot
+from slurmflash.store import is_url
 
 _UNCONFIRMED = 2  # of each rank, beside the one being written
 PREPARED = 3  # the newest whole step, the one being written, and one being persisted
@@ -136,7 +137,7 @@ class Pool:
                 return slot
         if slot := self._create(size, user):
             return slot
-        in_folder = not self.settings.dir.startswith("s3://")
+        in_folder = not is_url(self.settings.dir)
         spill = self.settings.spill_dir or (self.settings.dir if in_folder else tempfile.gettempdir())
         left = "If this node is lost, delete its .slurmflash-*.slot files there by hand"
         self._short(size, f"saves go straight to files in {spill} (ckpt.spill_dir), which is slower. {left}")

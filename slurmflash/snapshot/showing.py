@@ -101,7 +101,7 @@ def delete_tree(store: Store, folder: str) -> None:
 def _show_folder(store: Store, commit: Commit, shown: Shown, files: dict[str, File]) -> None:
     folder, stamp = shown.folder, encode(Stamp(id=commit.id))
     present = store.list(folder)
-    if isinstance(store, FolderStore) and (STAMP in present or not present):
+    if isinstance(store, FolderStore) and store.has_links and (STAMP in present or not present):
         if present and store.get(_join(folder, STAMP)) == stamp:
             return
         new, old = _stage(commit), _stage(commit)
@@ -124,9 +124,9 @@ def _show_folder(store: Store, commit: Commit, shown: Shown, files: dict[str, Fi
 
 
 def _remove(store: Store, commit: Commit, folder: str, last: str) -> None:
-    if isinstance(store, FolderStore):
-        if store.is_link(folder):
-            return
+    if isinstance(store, FolderStore) and store.is_link(folder):
+        return
+    if isinstance(store, FolderStore) and store.has_links:
         store.rename(folder, folder := _stage(commit))
     elif last:
         store.delete(_join(folder, last))

@@ -2,23 +2,30 @@
 
 import errno
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import TypeVar
 
 import tenacity
 
-from slurmflash.errors import StoreDenied, StoreError
+from slurmflash.config.urls import is_url, without_secrets
+from slurmflash.errors import SlurmflashError, StoreDenied, StoreError
 from slurmflash.store.pipeline import Ready
 
 T = TypeVar("T")
 FOLDER = -1  # the size that a listing gives a folder
-_FINAL = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG}
+UNFINISHED = ".slurmflash-tmp-"  # begins the name of a file that is being written, which no listing shows
+_FINAL = {errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ENOSYS}
+
+
+class NoCreateOnce(StoreDenied):
+    """The store cannot create a file atomically, so nodes cannot agree through it."""
 
 
 class Store(ABC):
     """Keys are paths below `root`, joined by slashes. Objects appear whole or not at all."""
 
     faults: tuple[type[Exception], ...] = (OSError,)
+    coordinates = False  # whether `create` must be atomic
 
     def __init__(self, root: str, retry_for: float) -> None:
         self.root = root
@@ -34,17 +41,30 @@ class Store(ABC):
     def ensure(self, *, parents: bool = True) -> None:
         """Makes the root. Nothing else does, so a folder that is away is not replaced by an empty one."""
 
-    @abstractmethod
     def put(self, key: str, data: bytes | memoryview) -> None:
         """Writes or replaces an object, durably."""
+        view = memoryview(data)
+        self.put_from(key, len(view), lambda length: (view[at : at + length] for at in range(0, len(view), length)))
 
     @abstractmethod
     def put_from(self, key: str, size: int, chunks: Callable[[int], Iterable[bytes | memoryview]]) -> None:
         """As `put`, in bounded memory. `chunks(length)` gives the data anew; if it raises, nothing appears."""
 
-    @abstractmethod
     def copy(self, source: str, key: str, size: int) -> None:
         """Gives `key` the content of `source`, which has that size, where possible without moving it."""
+
+        def chunks(length: int) -> Iterator[bytes]:
+            for start in range(0, size, length):
+                data = self.get(source, start, wanted := min(length, size - start))
+                if data is None or len(data) != wanted:
+                    raise StoreError(f"cannot copy {self.url(source)}: it is missing or cut short")
+                yield data
+
+        self.put_from(key, size, chunks)
+
+    def keeps_deleted(self) -> bool:
+        """Whether it is known to keep, for good, what is deleted or replaced."""
+        return False
 
     def free(self) -> int | None:
         """The bytes that may still be written, where that is known."""
@@ -54,13 +74,31 @@ class Store(ABC):
         """When an object was last written, by the store's clock, where that is known."""
         return None
 
-    @abstractmethod
     def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
-        """Writes an object unless it exists. True if it now holds `data`, so make `data` unique."""
+        """Writes an object unless it exists. True if it now holds `data`, so make `data` unique.
+
+        Where that cannot be done atomically, a store that `coordinates` raises NoCreateOnce. Any other looks and then
+        writes, so that two callers in the same moment may both win.
+        """
+        # A server may ignore the condition. Where nodes coordinate, the probe has ruled that out.
+        if is_url(self.root) and not self.coordinates and (there := self.get(key)) is not None:
+            return there == data
+        try:
+            return self._create(key, data, private)
+        except NoCreateOnce as error:
+            if self.coordinates:
+                raise NoCreateOnce(f"{self.root} {error}") from None
+        if self.size(key) is None:
+            self.put(key, data)
+        return self.get(key) == data
 
     @abstractmethod
+    def _create(self, key: str, data: bytes, private: bool) -> bool:
+        """As `create`, atomically. Else it raises NoCreateOnce with the reason, such as "has no hard links"."""
+
     def stamp(self, key: str, data: bytes) -> None:
         """Overwrites a tiny object of constant size, so that readers see the change at once. Not durable."""
+        self.put(key, data)
 
     @abstractmethod
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
@@ -109,13 +147,15 @@ class Store(ABC):
                 stop=tenacity.stop_after_delay(self.retry_for),
                 reraise=True,
             )(request)
+        except SlurmflashError:
+            raise
         except self.faults as error:
-            why = getattr(error, "strerror", None) or str(error) or type(error).__name__
+            why = without_secrets(str(getattr(error, "strerror", None) or error) or type(error).__name__)
             if not self._may_pass(error):
                 raise StoreDenied(f"cannot {verb} {self.url(key)}: {why}") from error
             tried = f" (tried for {self.retry_for:g} s)" if self.retry_for else ""
             raise StoreError(f"cannot {verb} {self.url(key)}: {why}{tried}") from error
 
     def _may_pass(self, error: BaseException) -> bool:
-        final = isinstance(error, PermissionError) or getattr(error, "errno", None) in _FINAL
+        final = isinstance(error, PermissionError | SlurmflashError) or getattr(error, "errno", None) in _FINAL
         return isinstance(error, self.faults) and not final

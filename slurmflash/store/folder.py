@@ -5,6 +5,8 @@ has no fsync. Two habits of NFS shape it:
 
 - A failed lookup is cached for about 30 s. So a miss is believed only after `_look_again`.
 - Locks are unreliable, while `link` is atomic everywhere. So create-once is a link.
+
+Mounts of object stores and SMB shares have no hard links. They take checkpoints, but nodes cannot agree through them.
 """
 
 import contextlib
@@ -14,15 +16,15 @@ import os
 import secrets
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 from slurmflash.store import access
-from slurmflash.store.base import FOLDER, Store
+from slurmflash.store.base import FOLDER, UNFINISHED, NoCreateOnce, Store
 from slurmflash.store.pipeline import Ready, in_pieces
 
 T = TypeVar("T")
-_UNFINISHED = ".slurmflash-tmp-"
+_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.ENOTSUP, errno.ENOSYS)
 _DIRECT_FROM = 4 << 20
 _BLOCK = 4096
 _CHUNK = 64 << 20
@@ -59,16 +61,13 @@ class FolderStore(Store):
         self._retried("write", key, request)
 
     def copy(self, source: str, key: str, size: int) -> None:
-        def chunks(length: int) -> Iterator[bytes]:
-            return (_read(self.url(source), at, length) for at in range(0, size, length))
-
         def link() -> bool:
-            staged = os.path.join(folder := self._folder_of(key), _UNFINISHED + secrets.token_hex(8))
+            staged = os.path.join(folder := self._folder_of(key), UNFINISHED + secrets.token_hex(8))
             try:
                 self._look_again(source)
                 os.link(self.url(source), staged)
             except OSError as error:
-                if error.errno in (errno.EPERM, errno.EXDEV, errno.ENOTSUP, errno.ENOSYS):  # as BeeGFS, between folders
+                if error.errno in _NO_LINKS:  # also on BeeGFS, between folders
                     return False
                 raise
             try:
@@ -80,7 +79,24 @@ class FolderStore(Store):
             return True
 
         if not self._retried("write", key, link):
-            self.put_from(key, size, chunks)
+            super().copy(source, key, size)
+
+    @cached_property
+    def has_links(self) -> bool:
+        """Where there are none, it may be a mount of an object store, which cannot rename a folder in one step."""
+
+        def request() -> bool:
+            with self._staged(UNFINISHED, []) as staged:
+                try:
+                    os.link(staged, f"{staged}-link")
+                except OSError as error:
+                    if error.errno in _NO_LINKS:
+                        return False
+                    raise
+                os.unlink(f"{staged}-link")
+                return True
+
+        return self._retried("write", "", request)
 
     def rename(self, source: str, key: str) -> None:
         """Moves a folder. Does nothing if it has gone, or if `key` is a folder with something in it."""
@@ -109,13 +125,17 @@ class FolderStore(Store):
     def modified(self, key: str) -> float | None:
         return self._retried("read", key, lambda: self._found(key, lambda path: _stat(path).st_mtime))
 
-    def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
+    def _create(self, key: str, data: bytes, private: bool) -> bool:
         def request() -> bool:
             with self._staged(key, [data], 0o600 if private else 0o666) as staged:
                 try:
                     os.link(staged, self.url(key))
                 except FileExistsError:  # which a link that NFS sent twice reports too
                     return self._found(key, _read) == data
+                except OSError as error:
+                    if error.errno in _NO_LINKS:
+                        raise NoCreateOnce("has no hard links") from None
+                    raise
             _sync_folder(os.path.dirname(self.url(key)))
             return True
 
@@ -147,7 +167,7 @@ class FolderStore(Store):
         def scan(path: str) -> dict[str, int]:
             found = {}
             for entry in os.scandir(path):
-                if entry.name.startswith((_UNFINISHED, ".nfs", ".fuse_hidden")):
+                if entry.name.startswith((UNFINISHED, ".nfs", ".fuse_hidden")):
                     continue
                 if entry.is_dir():
                     found[entry.name] = FOLDER
@@ -165,7 +185,7 @@ class FolderStore(Store):
     def discard_folder(self, folder: str) -> None:
         def discard(path: str) -> None:
             for name in os.listdir(path):
-                if name.startswith(_UNFINISHED):
+                if name.startswith(UNFINISHED):
                     with contextlib.suppress(FileNotFoundError):
                         os.unlink(os.path.join(path, name))
             try:
@@ -223,7 +243,7 @@ class FolderStore(Store):
 
     @contextlib.contextmanager
     def _staged(self, key: str, chunks: Iterable[bytes | memoryview], mode: int = 0o666) -> Iterator[str]:
-        staged = os.path.join(os.path.dirname(self.url(key)), _UNFINISHED + secrets.token_hex(8))
+        staged = os.path.join(os.path.dirname(self.url(key)), UNFINISHED + secrets.token_hex(8))
         try:
             with self._opened(key, staged, os.O_EXCL, mode) as descriptor:
                 at = 0

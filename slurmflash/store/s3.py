@@ -1,27 +1,24 @@
-"""A store on S3, through s3fs.
+"""A store on S3.
 
 It makes single requests and avoids s3fs's file objects, which publish a partial object when an exception
-passes through them. The retries of s3fs and botocore are off, because the layers would multiply.
+passes through them. What a server lacks, it learns from the first refusal and does another way.
 """
 
 import contextlib
 import errno
-import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import aiohttp
-import fsspec.config
-import s3fs
+import tenacity
 import urllib3
 from botocore import exceptions
-from fsspec.asyn import sync
 
 from slurmflash.errors import SlurmflashError, StoreDenied
-from slurmflash.store.base import FOLDER, Store
+from slurmflash.store.base import FOLDER, NoCreateOnce, Store
 from slurmflash.store.pipeline import Ready, in_pieces, pipelined
-from slurmflash.store.s3_bulk import BulkClient
+from slurmflash.store.s3_client import S3Client, code_of, status_of
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -35,7 +32,10 @@ _STREAMS = 8  # of downloads, which need no memory of their own
 # Stands beside an object during its upload. Else a dead writer's upload could not be found: its folder might
 # not show in a listing, and MinIO lists uploads only by their whole key.
 _UPLOADING = ".slurmflash-uploading"
+_LARGEST_COPY = 5 << 30  # in one request
+_CONFLICT_TRIES = 6
 _FINAL = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ParamValidationError)
+_UNSUPPORTED = ("NotImplemented", "InvalidArgument", "InvalidRequest", "MethodNotAllowed")
 
 
 class S3Store(Store):
@@ -51,34 +51,17 @@ class S3Store(Store):
         super().__init__(root, retry_for)
         self._bucket, _, prefix = root.removeprefix("s3://").partition("/")
         self._prefix = prefix + "/" if prefix else ""
-        self._timeout = request_timeout
-        self._options = {
-            "retries": {"total_max_attempts": 1},
-            "connect_timeout": min(request_timeout, 10),
-            "read_timeout": request_timeout,
-            "max_pool_connections": 32,
-            # Checkpoint files carry their own checksums; hashing them twice more halves the rate.
-            "request_checksum_calculation": "when_required",
-            "response_checksum_validation": "when_required",
-            "s3": {"payload_signing_enabled": False},
-        }
-        self._fs = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True, config_kwargs=self._options)
-        self._bulk: BulkClient | None = None
-        self._making = threading.Lock()
-        self._fs.retries = 1
+        self._client = S3Client(request_timeout)
+        self._lacks: set[str] = set()
         self._parts = ThreadPoolExecutor(_PARALLEL, "s3")  # shared by all files, which bounds the memory
         self._pieces = ThreadPoolExecutor(_STREAMS, "s3-get")
 
     def start(self) -> None:
         with contextlib.suppress(*self.faults, ValueError):  # the first request meets the same fault, and reports it
-            sync(self._fs.loop, self._fs.set_session, timeout=self._timeout)
+            self._client.connect()
 
     def ensure(self, *, parents: bool = True) -> None:
         """S3 has no folders, and making a bucket is the user's decision."""
-
-    def put(self, key: str, data: bytes | memoryview) -> None:
-        view = memoryview(data)
-        self.put_from(key, len(view), lambda length: (view[at : at + length] for at in range(0, len(view), length)))
 
     def put_from(self, key: str, size: int, chunks: Callable[[int], Iterable[bytes | memoryview]]) -> None:
         if size <= _PART:
@@ -99,10 +82,43 @@ class S3Store(Store):
             span = f"bytes={start}-{min(start + length, size) - 1}"
             return self._call("upload_part_copy", key, CopySourceRange=span, **origin, **part)["CopyPartResult"]
 
-        if size <= length:
-            self._retried("write", key, lambda: self._call("copy_object", key, **origin))
-        else:
+        def in_parts() -> None:
             self._in_parts(key, size, range(0, size, length), send)
+
+        def whole() -> None:
+            self._retried("write", key, lambda: self._call("copy_object", key, **origin))
+
+        if size > length and self._supported("part copies", in_parts):
+            return
+        if size > _LARGEST_COPY or not self._supported("copies", whole):
+            super().copy(source, key, size)
+
+    def _supported(self, feature: str, use: Callable[[], None]) -> bool:
+        """Uses a feature that some servers lack. False if this is one of them."""
+        if feature not in self._lacks:
+            try:
+                use()
+            except StoreDenied as error:
+                if not _unsupported(error.__cause__ or error):
+                    raise
+                self._lacks.add(feature)
+        return feature not in self._lacks
+
+    def keeps_deleted(self) -> bool:
+        def ask(method: str) -> Any:
+            with contextlib.suppress(StoreDenied):  # few users may ask, and not every server answers
+                return self._retried("examine", "", lambda: self._call(method, None))
+            return {}
+
+        def frees(rule: dict[str, Any]) -> bool:
+            chosen = rule.get("Filter", rule)
+            prefix = chosen.get("And", chosen).get("Prefix", "")
+            expires = rule["Status"] == "Enabled" and "NoncurrentVersionExpiration" in rule
+            return expires and self._prefix.startswith(prefix)
+
+        if ask("get_bucket_versioning").get("Status") != "Enabled":
+            return False
+        return not any(map(frees, ask("get_bucket_lifecycle_configuration").get("Rules", [])))
 
     def _in_parts(self, key: str, size: int, tasks: Iterable[U], request: Callable[[dict[str, Any], U], Any]) -> None:
         self.put(key + _UPLOADING, b"")
@@ -124,7 +140,7 @@ class S3Store(Store):
             try:
                 self._call("complete_multipart_upload", key, UploadId=upload, MultipartUpload={"Parts": parts})
             except OSError as error:  # after a lost reply, the upload is gone and the object is there
-                if _code(error) != "NoSuchUpload" or self._size(key) != size:
+                if code_of(error) != "NoSuchUpload" or self._size(key) != size:
                     raise
 
         try:
@@ -133,6 +149,8 @@ class S3Store(Store):
         except SlurmflashError:
             with contextlib.suppress(*self.faults):  # discard_folder gets another chance at it
                 self._call("abort_multipart_upload", key, UploadId=upload)
+                if tries == 1:
+                    self._call("delete_object", key + _UPLOADING)
             raise
         if tries > 1:  # a request whose reply was lost has begun an upload too
             self._abort_uploads(key)
@@ -147,20 +165,29 @@ class S3Store(Store):
 
         return self._retried("read", key, request)
 
-    def create(self, key: str, data: bytes, *, private: bool = False) -> bool:
-        def request() -> bool:
+    def _create(self, key: str, data: bytes, private: bool) -> bool:
+        won = False
+
+        # AWS answers 409 while another conditional write is in flight. That is no fault, so `retry_for` has no say.
+        @tenacity.retry(
+            retry=tenacity.retry_if_exception(lambda error: status_of(error) == 409),
+            wait=tenacity.wait_random_exponential(multiplier=0.02),
+            stop=tenacity.stop_after_attempt(_CONFLICT_TRIES),
+            reraise=True,
+        )
+        def request() -> None:
+            nonlocal won
             try:
                 self._call("put_object", key, Body=data, IfNoneMatch="*")
+                won = True
             except OSError as error:
-                if _code(error) != "PreconditionFailed":
+                if status_of(error) != 412:
                     raise
-                return self._get(key) == data  # a request that was sent twice loses to itself
-            return True
+                won = self._get(key) == data  # a request that was sent twice loses to itself
 
-        return self._retried("write", key, request)
-
-    def stamp(self, key: str, data: bytes) -> None:
-        self.put(key, data)
+        if not self._supported("conditional writes", lambda: self._retried("write", key, request)):
+            raise NoCreateOnce("has no conditional writes")
+        return won
 
     def get(self, key: str, start: int = 0, length: int | None = None) -> bytes | None:
         return self._retried("read", key, lambda: self._get(key, start, length))
@@ -175,7 +202,7 @@ class S3Store(Store):
         return in_pieces(self._pieces, receive, target, ready, _PIECE, _STREAMS)
 
     def list(self, folder: str = "", *, sizes: bool = False) -> dict[str, int]:
-        return {name: size for name, size in self._list(folder).items() if not name.endswith(_UPLOADING)}
+        return {name: size for name, size in sorted(self._list(folder).items()) if not name.endswith(_UPLOADING)}
 
     def _list(self, folder: str) -> dict[str, int]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
@@ -199,15 +226,20 @@ class S3Store(Store):
                 self.delete(f"{folder}/{name}")
 
     def _abort_uploads(self, key: str) -> None:
-        # Listing uploads takes a permission that many users lack; a lifecycle rule does the same job.
-        def request() -> None:
-            for upload in self._call("list_multipart_uploads", None, Prefix=self._prefix + key).get("Uploads", []):
-                if upload["Key"] == self._prefix + key:
+        def abort(prefix: str) -> None:
+            for upload in self._call("list_multipart_uploads", None, Prefix=prefix).get("Uploads", []):
+                if upload["Key"] == whole:
                     with contextlib.suppress(FileNotFoundError):
                         self._call("abort_multipart_upload", key, UploadId=upload["UploadId"])
 
+        def under(prefix: str) -> None:
+            self._retried("abort the upload of", key, lambda: abort(prefix))
+
+        whole = self._prefix + key
+        # Listing uploads takes a permission that many users lack; a lifecycle rule does the same job.
         with contextlib.suppress(StoreDenied):
-            self._retried("abort the upload of", key, request)
+            if not self._supported("uploads by key", lambda: under(whole)):  # directory buckets take only folders
+                under(whole[: whole.rfind("/") + 1])
 
     def _each(self, work: Callable[[U], T], tasks: Iterable[U]) -> tuple[T, ...]:
         return tuple(pipelined(self._parts, work, tasks, _PARALLEL))
@@ -217,27 +249,10 @@ class S3Store(Store):
     ) -> Any:
         if key is not None:
             arguments["Key"] = self._prefix + key
-
-        async def request() -> Any:
-            if "Body" in arguments:
-                arguments["Body"] = bytes(arguments["Body"])
-            reply = await self._fs._call_s3(method, Bucket=self._bucket, **arguments)
-            if method != "get_object":
-                return reply
-            try:
-                return await reply["Body"].read()
-            finally:
-                reply["Body"].close()
-
         try:
-            if bulk and not fsspec.config.conf.get("s3"):  # an endpoint or keys from there are known only to s3fs
-                with self._making:
-                    self._bulk = self._bulk or BulkClient(self._options, self._fs.session)
-                return self._bulk.call(method, into, Bucket=self._bucket, **arguments)
-            # botocore's timeouts do not cover a server that stops reading what we send.
-            return sync(self._fs.loop, request, timeout=2 * self._timeout)
+            return self._client.call(method, bulk, into, Bucket=self._bucket, **arguments)
         except FileNotFoundError as error:
-            if _code(error) == "NoSuchBucket":
+            if code_of(error) == "NoSuchBucket":
                 raise OSError(errno.ENOTDIR, f"there is no bucket {self._bucket!r}") from error
             raise
         except ValueError as error:
@@ -263,7 +278,7 @@ class S3Store(Store):
         except FileNotFoundError:
             return None
         except OSError as error:
-            if _code(error) == "InvalidRange":
+            if code_of(error) == "InvalidRange":
                 return b""
             raise
 
@@ -274,12 +289,11 @@ class S3Store(Store):
             return None
 
     def _may_pass(self, error: BaseException) -> bool:
-        if _code(error) in ("ExpiredToken", "RequestTimeout"):
+        if code_of(error) == "RequestTimeout" or self._client.awaits_credentials(error):
             return True
-        return super()._may_pass(error) and not isinstance(error, _FINAL)
+        final = isinstance(error, _FINAL) or _unsupported(error) or code_of(error) == "NoSuchLifecycleConfiguration"
+        return super()._may_pass(error) and not final
 
 
-def _code(error: BaseException) -> str:
-    """The server's name for an error, which s3fs keeps only in the cause."""
-    response = getattr(error.__cause__ or error, "response", None)
-    return str(response.get("Error", {}).get("Code", "")) if isinstance(response, dict) else ""
+def _unsupported(error: BaseException) -> bool:
+    return status_of(error) == 501 or code_of(error) in _UNSUPPORTED

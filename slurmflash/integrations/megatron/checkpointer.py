@@ -26,6 +26,7 @@ from slurmflash.integrations.megatron.reading import Contents, SnapshotReader
 from slurmflash.integrations.patching import replaced
 from slurmflash.snapshot import showing
 from slurmflash.snapshot.model import Shown, SnapshotId
+from slurmflash.store import is_url
 
 TRACKER = "latest_checkpointed_iteration.txt"
 TESTED = ("0.16", "0.21")
@@ -134,7 +135,7 @@ class MegatronCheckpointer:
                 yield None
             elif choice.snapshot:
                 yield _linked(stack.enter_context(_served(found, *choice.snapshot)), choice, stack)
-            elif self.dir.startswith("s3://"):
+            elif is_url(self.dir):
                 yield _linked(stack.enter_context(self._core.stored(choice.folder).mounted()), choice, stack)
             else:
                 yield os.path.join(self.dir, choice.folder)
