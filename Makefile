@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-further test-s3fs test-gpu soak lint bench docs
+.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-further test-slurm test-s3fs test-gpu soak lint bench docs
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
@@ -58,6 +58,11 @@ test-s3fs: install .tools/oldest-s3fs/installed  ## the stores' tests on the old
 	tests/testbed/setup
 	PYTHONPATH=.tools/oldest-s3fs $(BIN)/python -m pytest -m 'not cluster' tests/test_store.py tests/test_store_s3.py $(ARGS)
 
+test-slurm: .venv/frameworks  ## all tests of the Slurm test cluster on Slurm 24.11, as root
+	tests/testbed/setup
+	$(BIN)/python -m pytest --slurm=24.11 -m cluster -k 'not 22.05' $(ARGS)
+	$(BIN)/python -m pytest --slurm=24.11 -m cluster -k 'not 22.05' --further $(ARGS)
+
 test-gpu: install  ## the tests and the benchmark of the CUDA paths; needs one GPU
 	$(BIN)/python -m pytest --gpu $(ARGS)
 	$(BIN)/python benchmarks/run.py gpu
@@ -70,7 +75,7 @@ lint: install  ## ruff, mypy, shellcheck and import-linter
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/shellcheck .ci/run benchmarks/setup sbin/*.sbatch tests/testbed/minicluster tests/testbed/realnfs tests/testbed/setup
+	$(BIN)/shellcheck .ci/run benchmarks/setup sbin/*.sbatch tests/testbed/*
 	$(BIN)/lint-imports
 
 bench: .venv/frameworks  ## the figures of docs/performance.md

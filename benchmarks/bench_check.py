@@ -78,7 +78,7 @@ def healthy(folder: Path, checks: int = 50) -> Iterator[str]:
 
 
 def faults(sizes: Sequence[int] = ()) -> Iterator[str]:
-    cluster = Cluster(nodes=max(sizes or CASES), fs="cached")
+    cluster = Cluster(max(sizes or CASES), "--fs=cached")
     try:
         for count in sizes or CASES:
             for case in CASES[count]:

@@ -5,7 +5,6 @@
 # first that has slurmflash: of the active venv, of ./.venv, of `slurmflash` on PATH, of conda, or python3.
 #
 #SBATCH --job-name=slurmflash
-#SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
 #SBATCH --no-kill
 #SBATCH --requeue

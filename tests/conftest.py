@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT
-from harness.cluster import Cluster
+from harness.cluster import RELEASES, Cluster
 from harness.jobs import Machine
 from harness.remotes import place, sftp  # noqa: F401
 from harness.s3 import S3Server
@@ -36,6 +36,7 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests of the CUDA paths, and only those")
     parser.addoption("--frameworks", action="store_true", help="run the frameworks' further cases, and only those")
     parser.addoption("--further", action="store_true", help="run the other cases that CI has no time for")
+    parser.addoption("--slurm", choices=RELEASES, default=RELEASES[0], help="for the tests that use one release")
 
 
 def pytest_configure(config):
@@ -108,23 +109,40 @@ def bucket(s3_server, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def whole_cluster():
-    cluster = Cluster(nodes=5, fs="cached")
+def whole_cluster(pytestconfig):
+    cluster = Cluster(5, "--fs=cached", "--cgroups", release=pytestconfig.getoption("--slurm"))
+    yield cluster
+    cluster.down()
+
+
+def _lend(cluster, pytestconfig):
+    cluster.reset()
+    earlier = set(cluster.shared.iterdir())
+    yield cluster
+    captured = pytestconfig.getoption("capture") != "no"  # then pytest shows this only if the test has failed
+    for folder in set(cluster.shared.iterdir()) - earlier if captured else ():
+        for output in folder.glob("slurm-*.out"):
+            print(f"{output.name}:\n{output.read_text(errors='replace')[-8000:]}")
+    cluster.command("scancel", "--user=root")
+
+
+@pytest.fixture
+def cluster(whole_cluster, pytestconfig):
+    """Five idle nodes, n1 to n5, with cgroups, whose shared folder caches like NFS."""
+    yield from _lend(whole_cluster, pytestconfig)
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def whole_site(request):
+    cluster = Cluster(5, "--cgroups", "--mixed", release=request.param, conf="PartitionName=gpu Nodes=n[1-4]")
     yield cluster
     cluster.down()
 
 
 @pytest.fixture
-def cluster(whole_cluster, pytestconfig):
-    """Five idle nodes, n1 to n5, whose shared folder caches like NFS."""
-    whole_cluster.reset()
-    earlier = set(whole_cluster.shared.iterdir())
-    yield whole_cluster
-    captured = pytestconfig.getoption("capture") != "no"  # then pytest shows this only if the test has failed
-    for folder in set(whole_cluster.shared.iterdir()) - earlier if captured else ():
-        for output in folder.glob("slurm-*.out"):
-            print(f"{output.name}:\n{output.read_text(errors='replace')[-8000:]}")
-    whole_cluster.command("scancel", "--user=root")
+def site(whole_site, pytestconfig):
+    """Five idle nodes on two switches, with cgroups and two threads a core, on each release. n5 has no GPU."""
+    yield from _lend(whole_site, pytestconfig)
 
 
 @pytest.fixture(scope="session")

@@ -11,11 +11,11 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmflash.agent.deputy import Pulse
 from slurmflash.agent.duties import numa
 from slurmflash.cli.main import main
 from slurmflash.cli.submit import sort_words
 from slurmflash.config.slurm import Slurm as Settings
+from slurmflash.launcher.standby import SilenceTimer
 from slurmflash.slurm import commands, requeue, timing
 from slurmflash.slurm.allocation import Allocation
 from slurmflash.slurm.commands import JobInfo, Slurm, SlurmError, SlurmRefused
@@ -97,7 +97,7 @@ def test_the_stop_comes_early_enough_for_the_measured_persist():
 
 
 def test_a_stall_of_the_observer_is_no_silence():
-    pulse, now = Pulse(longest_gap=3), time.monotonic()
+    pulse, now = SilenceTimer(longest_gap=3), time.monotonic()
     seen = [(b"1", 0), (b"1", 2), (b"1", 4), (b"1", 60), (b"1", 62), (b"2", 63)]
     assert [round(pulse.silence(beat, now + at)) for beat, at in seen] == [0, 2, 4, 0, 2, 0]
 

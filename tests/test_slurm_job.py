@@ -36,13 +36,13 @@ def test_killed_workers_resume_from_memory_and_a_new_job_from_the_commit(undistu
     first = cluster.sbatch(folder, "-N4", *settings, "--", *with_kills(folder, plan, small_example(folder, 28))).wait()
     resumed = check_journal(folder, plan, ranks=8)
     assert {step % EPOCH == 0 for step in resumed} == {True, False}, "at an epoch's end, and in mid-epoch"
-    ckpt_dir = first.expect(r"^\[slurmflash \S+\] new run in \S+; checkpoints go to (\S+)")[0]
+    ckpt_dir = first.expect(r"\[slurmflash \S+\] new run in \S+; checkpoints go to (\S+)")[0]
     assert ckpt_dir.startswith("s3://") == (storage == "s3")
     assert committed_steps(ckpt_dir)[-1] == 28
     assert cluster.leftovers() == {}
 
     second = cluster.sbatch(folder, "-N4", *settings, "--", *small_example(folder, STEPS)).wait()
-    assert second.find(rf"^\[slurmflash \S+\] resuming the run in \S+; its last commit is {ckpt_dir}/step-28")
+    assert second.find(rf"\[slurmflash \S+\] resuming the run in \S+; its last commit is {ckpt_dir}/step-28")
     assert [(e["step"], e["source"]) for e in second.events("restore")[-8:]] == [(28, "storage")] * 8
     assert second.find("warning: the command changed since attempt 5")
     assert second.weights == undisturbed

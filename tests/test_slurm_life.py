@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from harness import ROOT, SCRIPTS, SLURMFLASH, until
 from harness.checks import BadHardware
-from harness.cluster import SlurmJob
+from harness.cluster import Gate, SlurmJob
 from harness.faults import small_example
 from harness.jobs import cli, committed_steps
 
@@ -25,19 +25,6 @@ NO_SLURM = "slurm.wrapper=env PATH=/nonexistent"  # as in a container without Sl
 SLOW_AT_FIRST = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT != 0 ] || exec sleep 600']
 # Exits with 0 and work left, except in its second attempt.
 TWICE = ["/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"; [ $SLURMFLASH_ATTEMPT = 0 ] || : >"$SLURMFLASH_RUN_DIR/done"']
-
-
-class Gate:
-    """Where scripts/gated.py waits. The folder is common to all nodes, and not cached."""
-
-    def __init__(self, path, step):
-        self.path = path
-        self.script = [SCRIPTS / "gated.py", path]
-        self.move(step)
-
-    def move(self, step):
-        self.path.with_suffix(".new").write_text(str(step))
-        self.path.with_suffix(".new").rename(self.path)
 
 
 def submit(cluster, options, *words, run_dir=None, folder=None):
@@ -104,23 +91,16 @@ def test_one_job_outlives_a_kill_a_lost_node_preemption_and_a_time_limit(cluster
     assert cluster.leftovers() == {}
 
 
-def with_scontrol(folder, *lines):
-    """An environment whose scontrol runs these lines first. In them, $0 is a path that they may add to."""
-    folder.mkdir()
-    real = shutil.which("scontrol")
-    (folder / "scontrol").write_text("\n".join(["#!/bin/sh", f"real={real}", *lines, 'exec $real "$@"\n']))
-    (folder / "scontrol").chmod(0o755)
-    return {"PATH": f"{folder}:{os.environ['PATH']}"}
-
-
 @pytest.mark.further
 def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
     folder = cluster.folder()
     words = [*QUICK, "slurm.command_timeout=3", "--", SCRIPTS / "endless.py"]
     hangs = "mkdir $0.hung 2>/dev/null && exec sleep 60"
     fails = '[ $1 = requeue ] && mkdir $0.failed 2>/dev/null && echo "Socket timed out" >&2 && exit 1'
-    env = with_scontrol(tmp_path / "unreliable", hangs, fails)
-    mute = with_scontrol(tmp_path / "mute", "$real show job $SLURM_JOB_ID | grep -q JobState=RUNNING && exit 1")
+    env = cluster.wrapped("scontrol", tmp_path / "unreliable", hangs, fails)
+    mute = cluster.wrapped(
+        "scontrol", tmp_path / "mute", "$real show job $SLURM_JOB_ID | grep -q JobState=RUNNING && exit 1"
+    )
     surprised = cluster.sbatch(folder, "-N1 -t 1", *QUICK, "--", *SLOW_AT_FIRST, env=mute)
     long = cluster.sbatch(folder, "-N1 -t 1 --array=1", *words, run_dir=folder / "task-%a", env=env)
     array = cluster.sbatch(
@@ -258,7 +238,10 @@ def test_other_ways_to_start_site_settings_and_what_a_killed_job_leaves(cluster,
         Path(os.environ["SLURMFLASH_CONFIG"]).read_text()
         + "worker: {env: {SITE: from-file}}\nslurm: {srun_args: '--export=ALL,PASSED=on'}\n"
     )
-    site = {"SLURMFLASH_CONFIG": str(tmp_path / "site.yaml"), "PATH": "/usr/bin:/bin"}
+    site = {
+        "SLURMFLASH_CONFIG": str(tmp_path / "site.yaml"),
+        "PATH": f"{Path(shutil.which('srun', path=cluster.env['PATH'])).parent}:/usr/bin:/bin",
+    }
     tasks = own_script("-N2 --ntasks-per-node=4 -c2 --gpus-per-node=2", f"{run} -- /bin/sh -c '{seen}'", site)
 
     assert crowded.wait(2).find("srun started 4 tasks on 2 nodes.*Leave srun out")

@@ -18,11 +18,11 @@ import msgspec
 
 from slurmflash.agent import duties, environment, provenance, story
 from slurmflash.agent.crew import Crew
-from slurmflash.agent.guard import on_stop
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.errors import Status
 from slurmflash.net import address
+from slurmflash.proc.signals import on_stop
 from slurmflash.rendezvous.core import Local, Participant, Wish
 from slurmflash.rendezvous.driver import Driver, Executor
 from slurmflash.rendezvous.records import Cause, Outcome, Phase, State
@@ -131,7 +131,7 @@ class Agent:
         self._leaving_since = time.monotonic()
         if self._job.signals_job:
             text = f"{self._node.me.name} received {self._signal}"
-            outcome = Outcome(status=Status.STOPPED, text=text)
+            outcome = Outcome(status=Status.STOPPED, text=text, signalled=True)
             self._stop = Wish(generation=-1, cause=Cause(kind="stop", text=text), now=True, outcome=outcome)
         else:
             self._note(leaving=True)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import msgspec
 
 from slurmflash.agent.job import Job
+from slurmflash.config.schema import Config
 from slurmflash.net import address
 from slurmflash.rendezvous.records import Member, State
 
@@ -23,6 +24,11 @@ def count_gpus(env: Mapping[str, str]) -> int:
     return len(glob.glob("/dev/nvidia[0-9]*"))
 
 
+def count_workers(config: Config, env: Mapping[str, str]) -> int:
+    """For an agent with this environment."""
+    return config.worker.per_node or count_gpus({**env, **config.worker.env}) or 1
+
+
 def common(job: Job, me: Member) -> dict[str, str]:
     """What is the same in every attempt, and so is in place when the warm parent imports torch."""
     env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
@@ -31,6 +37,8 @@ def common(job: Job, me: Member) -> dict[str, str]:
     interface = address.interfaces().get(me.address, "lo")
     if me.address != address.resolve(socket.gethostname()):  # which is what gloo would use
         env["GLOO_SOCKET_IFNAME"] = interface
+    if "SLURM_CPUS_ON_NODE" in os.environ:  # by which scripts size their data loaders
+        env["SLURM_CPUS_PER_TASK"] = os.environ["SLURM_CPUS_ON_NODE"]
     env |= os.environ
     if job.command.kind == "program" and sys.prefix != "/usr":  # so that `python` in a shell script means ours
         env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])

@@ -23,6 +23,7 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     supervised: bool  # another process prints the opening and closing lines
     signals_job: bool  # SIGTERM to one agent ends the job; otherwise only that node leaves
     submission: Submission | None = None  # if `slurmflash submit` queued it
+    folder: str = "."  # the working folder of the user's command
     began: float = 0  # when the user's command was started
     token: str = ""  # admits to the peer ports. Empty if the agents start separately, and must agree on one
 

@@ -19,7 +19,8 @@ CRASHED = 70  # a fault of the agent itself, for which its supervisor starts it 
 _CLOSING_S = 10
 
 
-def serve(job: Job, name: str) -> NoReturn:
+def serve(job: Job, name: str, at_end: Callable[[State], None] = lambda _: None) -> NoReturn:
+    """`at_end` gets the last state of the job, if the agent has seen one."""
     # An agent with a dead thread would hang the job. One that crashes is replaced.
     threading.excepthook = lambda hook: _crash(hook.exc_value)
     try:
@@ -31,6 +32,8 @@ def serve(job: Job, name: str) -> NoReturn:
         _crash(error)
     if not job.supervised:
         say_closing(job, outcome, state)
+    if state:
+        at_end(state)
     os._exit(outcome.status)  # threads may be stuck in storage that hangs
 
 

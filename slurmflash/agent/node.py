@@ -20,6 +20,7 @@ from slurmflash.net.server import Server
 from slurmflash.proc.spawner import Spawner
 from slurmflash.rendezvous.driver import Bell
 from slurmflash.rendezvous.records import Member, State
+from slurmflash.slurm.allocation import switches
 from slurmflash.snapshot.home import Home, home_path
 from slurmflash.snapshot.keeper import Keeper
 from slurmflash.snapshot.model import Node as KeeperNode
@@ -61,7 +62,8 @@ class Node:
             address=own_address,
             port=listener.getsockname()[1],
             bell=self.bell.port,
-            workers=config.worker.per_node or environment.count_gpus(os.environ | config.worker.env) or 1,
+            workers=environment.count_workers(config, os.environ),
+            switches=switches(os.environ, name),
         )
         self.store = open_store(config.run.dir, retry_for=config.rdzv.timeout, coordinates=True)
         self.logs = Logs(config, self.store, name)
@@ -87,7 +89,13 @@ class Node:
         """Tells the keeper who is in a generation."""
         ranks = environment.ranks_of(state) if state.training else {}
         nodes = tuple(
-            KeeperNode(name=member.name, address=member.address, port=member.port, ranks=tuple(ranks.get(member, ())))
+            KeeperNode(
+                name=member.name,
+                address=member.address,
+                port=member.port,
+                ranks=tuple(ranks.get(member, ())),
+                switches=member.switches,
+            )
             for member in (*state.members, *state.spares)
         )
         self.keeper.enter(World(generation=state.generation, nodes=nodes, attempt=state.attempt))

@@ -6,14 +6,12 @@ import os
 import re
 import secrets
 import signal
-import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
-from slurmflash.bundled import module_command
 from slurmflash.check.node import NodeCheck
 from slurmflash.check.records import CHECKS, Plan, Verdict
 from slurmflash.check.rounds import Roster, verdict_key
@@ -21,14 +19,17 @@ from slurmflash.config.schema import Config
 from slurmflash.errors import SlurmflashError, Status, UsageError
 from slurmflash.net import address
 from slurmflash.proc.spawner import Spawner
-from slurmflash.slurm import steps
+from slurmflash.slurm import announce_start
 from slurmflash.slurm.allocation import Allocation, node_name
+from slurmflash.slurm.runner import Runner
+from slurmflash.slurm.steps import Steps
 from slurmflash.store import Store, open_store
 from slurmflash.store.probe import probe
 from slurmflash.store.records import decode
 
 _VARIABLE = "SLURMFLASH_CHECK"
 _EXIT_S = 5
+_POLL_S = 0.05
 
 
 def run(config: Config, allocation: Allocation | None) -> Verdict | None:
@@ -44,12 +45,11 @@ def run(config: Config, allocation: Allocation | None) -> Verdict | None:
     name = config.agent.name or node_name()
     if config.nodes.local:
         names = [f"{config.agent.name or 'local'}{number}" for number in range(config.nodes.local)]
-        return _supervise(config, fresh, {name: [] for name in names}, os.environ)
+        return _supervise(config, fresh, names, None)
     if allocation and config.agent.name:
         raise UsageError("under Slurm each node has its own name; leave agent.name out")
     if allocation and allocation.step is None:
-        prefixes = steps.step_commands(allocation, config.slurm.srun_args)
-        return _supervise(config, fresh, prefixes, steps.step_environment(os.environ))
+        return _supervise(config, fresh, allocation.nodes, Steps.plan(allocation, config.slurm, _warn))
     if allocation:
         check_id = f"slurm-{allocation.job_id}-{allocation.requeues}-{allocation.step}"
         verdict, proposed = _take_part(config, _roster(config, check_id, allocation.step_nodes), name)
@@ -107,48 +107,46 @@ def _is_open(store: Store, folder: str, name: str) -> bool:
     return False
 
 
-def _supervise(config: Config, check_id: str, prefixes: Mapping[str, list[str]], env: Mapping[str, str]) -> Verdict:
+def _supervise(config: Config, check_id: str, names: Sequence[str], steps: Steps | None) -> Verdict:
     store, key = open_store(config.run.dir), verdict_key(check_id)
-    orders = json.dumps(msgspec.to_builtins((config, _roster(config, check_id, list(prefixes)))))
-    words = steps.module_on_node(config.slurm, __name__) if any(prefixes.values()) else module_command(__name__)
+    orders = json.dumps(msgspec.to_builtins((config, _roster(config, check_id, names))))
     deadline, begun = time.monotonic() + config.check.wait, False
-    nodes = [
-        subprocess.Popen([*prefix, *words, name], env={**env, _VARIABLE: orders}, stdin=subprocess.DEVNULL)
-        for name, prefix in prefixes.items()
-    ]
+    nodes = Runner(__name__, names, steps, os.environ | {_VARIABLE: orders}, _warn)
     try:
-        while any(node.poll() is None for node in nodes) and store.get(key) is None:
-            time.sleep(0.05)
+        while nodes.running and store.get(key) is None:
+            nodes.poll(restart=False)
+            time.sleep(_POLL_S)
             # Once one node is in, its own deadlines hold.
             if not begun and time.monotonic() > deadline + config.rdzv.dead_after:
                 if not (begun := bool(store.list(f"{CHECKS}/{check_id}"))):
                     raise SlurmflashError(f"no node has begun the check within {config.check.wait:g} s (check.wait)")
         if (data := store.get(key)) is None:
-            statuses = ", ".join(f"{name}: {node.returncode}" for name, node in zip(prefixes, nodes, strict=True))
+            statuses = ", ".join(f"{name}: {nodes.statuses[name]}" for name in names if name in nodes.statuses)
             raise SlurmflashError(f"all nodes ended before there was a verdict (exit statuses: {statuses})")
         verdict = decode(Verdict, data, store.url(key))
-        _join([node for name, node in zip(prefixes, nodes, strict=True) if not verdict.nodes[name].absent])
+        _join(nodes, {name for name in names if not verdict.nodes[name].absent})
         return verdict
     finally:
-        for node in nodes:
-            node.terminate()
-        _join(nodes)
-        for node in nodes:
-            node.kill()
+        nodes.send_signal(signal.SIGTERM)
+        _join(nodes, nodes.started)
+        nodes.close()
 
 
-def _join(nodes: Sequence[subprocess.Popen[bytes]]) -> None:
+def _join(nodes: Runner, names: set[str]) -> None:
     deadline = time.monotonic() + _EXIT_S
-    for node in nodes:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            node.wait(max(0, deadline - time.monotonic()))
+    while nodes.running & names and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+        nodes.poll(start=False)
 
 
-if __name__ == "__main__":  # a node that `_supervise` has started
+if __name__ == "__main__":  # a node that `_supervise` has started; in a job step, without a name
+    _name = sys.argv[1] if sys.argv[1:] else node_name()
+    if not sys.argv[1:]:
+        announce_start()
     _config, _orders = msgspec.convert(json.loads(os.environ.pop(_VARIABLE)), tuple[Config, Roster])
     try:
-        _take_part(_config, _orders, sys.argv[1])
+        _take_part(_config, _orders, _name)
     except SlurmflashError as _error:
-        sys.exit(f"slurmflash: error on {sys.argv[1]}: {_error}")
+        sys.exit(f"slurmflash: error on {_name}: {_error}")
     except KeyboardInterrupt:
         sys.exit(Status.STOPPED)

@@ -40,9 +40,9 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from slurmflash.agent import launch
     from slurmflash.config.load import load
     from slurmflash.integrations import accelerate_launch
+    from slurmflash.launcher import launch
     from slurmflash.proc.command import parse
     from slurmflash.slurm import arrays
     from slurmflash.slurm.allocation import Allocation
@@ -60,13 +60,13 @@ def _run(arguments: argparse.Namespace) -> int:
     check_module(script, config)
     if config.worker.accelerate_config:
         config.worker.env = accelerate_launch.variables(config.worker.accelerate_config) | config.worker.env
-    job, prefixes = launch.plan(config, script, allocation, submission)
+    job = launch.plan(config, script, allocation, submission)
     if job.launch.reusable and job.policy.least > 1 and config.run.dir.endswith(name):
         raise UsageError(
             f"{job.policy.least} hosts can meet only in a run.dir that they share: set it, "
             f"or try them on this machine with nodes.local={job.policy.least}"
         )
-    return launch.start(job, prefixes, note="no script was given, so this is the bundled example" if example else "")
+    return launch.start(job, note="no script was given, so this is the bundled example" if example else "")
 
 
 def check_module(script: "Command", config: "Config") -> None:

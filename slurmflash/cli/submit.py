@@ -53,7 +53,7 @@ def _submit(arguments: argparse.Namespace) -> int:
     from slurmflash.config.bounds import bounds
     from slurmflash.config.load import load
     from slurmflash.proc.command import parse
-    from slurmflash.slurm.submission import Submission, hosts, option
+    from slurmflash.slurm.submission import Submission, hosts, option, outside_job
 
     if {"-h", "--help"} & set(arguments.words):
         arguments.show_help()
@@ -88,7 +88,8 @@ def _submit(arguments: argparse.Namespace) -> int:
         excluded=_exclusions(config, option(options, "--partition", "-p"), unwanted, required, min(sizes, default=1)),
     )
     try:
-        return subprocess.run(submission.command(), check=False).returncode  # with --wait, for as long as the job
+        env = outside_job(os.environ) if "SLURM_JOB_ID" in os.environ else None
+        return subprocess.run(submission.command(), env=env, check=False).returncode  # with --wait, at the job's end
     except OSError as error:
         raise UsageError(f"cannot run sbatch: {error.strerror}; without Slurm, use `slurmflash run`") from None
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 
 from slurmflash.doctor.findings import Finding
 from slurmflash.slurm.commands import Slurm, SlurmError
+from slurmflash.slurm.site import parse_config
 from slurmflash.snapshot.model import human
 
-_OVERLAP_SINCE, _TESTED = (20, 11), (22, 5)
+_OVERLAP_SINCE, _TESTED = (20, 11), ((22, 5), (24, 11))
 _SHORT_GRACE_S = 30
 
 
@@ -26,7 +27,7 @@ def examine(timeout: float, partition: str, rate: float, state: int) -> list[Fin
 
 def judge(shown: str, partitions: str, partition: str, rate: float, state: int) -> Iterator[Finding]:
     """From `scontrol show config` and `scontrol -o show partition`. Without a partition's name, the default one."""
-    config = dict(re.findall(r"^(\w+)\s*= *(.*?) *$", shown, re.MULTILINE))
+    config = parse_config(shown)
     rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in partitions.splitlines()]
     key, value = ("PartitionName", partition) if partition else ("Default", "YES")
     own = next((row for row in rows if row.get(key) == value), {})
@@ -34,8 +35,10 @@ def judge(shown: str, partitions: str, partition: str, rate: float, state: int) 
     version = tuple(map(int, re.findall(r"\d+", name)[:2]))
     if version and version < _OVERLAP_SINCE:
         yield Finding("problem", "slurm", f"Slurm {name} has no `srun --overlap`", "start it as `srun slurmflash run`")
-    elif version != _TESTED:
-        yield Finding("note", "slurm", f"Slurm {name}; only 22.05 has been tested", "try `slurmflash drill` in a job")
+    elif version not in _TESTED:
+        yield Finding(
+            "note", "slurm", f"Slurm {name}; only 22.05 and 24.11 have been tested", "try `slurmflash drill` in a job"
+        )
     else:
         yield Finding("ok", "slurm", f"Slurm {name}")
 

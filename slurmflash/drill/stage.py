@@ -13,12 +13,12 @@ from pathlib import Path
 
 import msgspec
 
-from slurmflash.agent.guard import die_with_parent
 from slurmflash.bundled import module_command
 from slurmflash.config.schema import Config
 from slurmflash.drill.plan import NOTES, Note, Plan, read_notes
 from slurmflash.errors import SlurmflashError, Status
 from slurmflash.proc.command import Command
+from slurmflash.proc.signals import die_with_parent
 from slurmflash.slurm import steps
 from slurmflash.slurm.allocation import Allocation
 from slurmflash.store import Store, open_store
@@ -81,7 +81,7 @@ class Stage:
     def clear(self, *, keep_records: bool) -> None:
         shutil.rmtree(self._shm, ignore_errors=True)
         if (allocation := Allocation.find(os.environ)) and not self._config.nodes.local:
-            prefixes = steps.step_commands(allocation, ["--quiet"]).values()
+            prefixes = [steps.srun([node], "--gres=none", "--quiet") for node in allocation.nodes]
             env = steps.step_environment(os.environ)
             for process in [subprocess.Popen([*prefix, "rm", "-rf", self._shm], env=env) for prefix in prefixes]:
                 with contextlib.suppress(subprocess.TimeoutExpired):

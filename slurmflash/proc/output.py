@@ -3,17 +3,14 @@
 import contextlib
 import os
 import re
-import resource
 import threading
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 _BACKLOG = 16 << 20
 _TAIL_LINES = 40
 _LONGEST_LINE = 64 << 10
 _PIPE_BUF = 4096
-_SPARE_DESCRIPTORS = 256
 
 
 class Sink:
@@ -106,29 +103,3 @@ class Pump:
                     break
         if self._log:
             self._log.close(0)
-
-
-class Junction:
-    """Joins the output of several processes on ours, line by line. Slurm keeps a line whole only up to 1 KiB."""
-
-    def __init__(self, processes: int) -> None:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, processes + _SPARE_DESCRIPTORS)), hard))
-        self._screen = Sink(lambda: os.dup(1))
-        self._pumps: list[Pump] = []
-
-    @contextlib.contextmanager
-    def inlet(self) -> Iterator[int]:
-        """A descriptor for a process that is started in this context."""
-        reader, writer = os.pipe()
-        self._pumps.append(Pump(reader, None, lambda line: self._screen.write(line + b"\n")))
-        try:
-            yield writer
-        finally:
-            os.close(writer)
-
-    def close(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
-        for pump in self._pumps:
-            pump.finish(max(0, deadline - time.monotonic()))
-        self._screen.close(timeout)

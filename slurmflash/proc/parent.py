@@ -21,10 +21,12 @@ import psutil
 
 from slurmflash.bundled import module_command
 from slurmflash.proc import LONGEST_MESSAGE, runner, warmth
+from slurmflash.proc.signals import FOR_SCRIPTS, on_script_signal
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _QUIET_S = 1  # by then the children have started, and have CPU to spare
+_SAME_SIGNAL_S = 1  # within this time, a signal counts as one that came by two ways
 _libc = ctypes.CDLL(None)
 
 
@@ -38,6 +40,8 @@ class Parent:
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._signalled: dict[int, float] = {}  # when the workers last got each of the signals for scripts
+        on_script_signal(self._note_signal)
 
     def serve(self) -> dict[str, Any] | None:
         """Returns its job in a warm child, and None in the parent once the agent has gone."""
@@ -74,10 +78,23 @@ class Parent:
                 process.kill()
 
     def _signal(self, ids: list[int], number: int) -> None:
+        if number in FOR_SCRIPTS and not self._must_relay(number):
+            return
         for pid, job in self._children.items():
             if job in ids:
                 with contextlib.suppress(ProcessLookupError):
                     (os.killpg if number == signal.SIGKILL else os.kill)(pid, number)
+
+    def _must_relay(self, number: int) -> bool:
+        """Some sites have Slurm signal every process of a step. Then we get the signal too, as the workers did."""
+        time.sleep(_SAME_SIGNAL_S / 4)
+        if time.monotonic() < self._signalled.get(number, -_SAME_SIGNAL_S) + _SAME_SIGNAL_S:
+            return False
+        self._note_signal(number)
+        return True
+
+    def _note_signal(self, number: int) -> None:
+        self._signalled[number] = time.monotonic()
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):

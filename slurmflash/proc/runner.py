@@ -103,7 +103,7 @@ def _serve_store(listener: int) -> None:
     with socket.socket(fileno=os.dup(listener)) as listening:
         host, port = listening.getsockname()
     _replaced.append(TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener))
-    for number in (signal.SIGTERM, signal.SIGINT):  # workers may need it while they wind down
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):  # workers may outlive these
         signal.signal(number, signal.SIG_IGN)
     while True:
         signal.pause()

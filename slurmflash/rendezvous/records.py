@@ -53,6 +53,7 @@ class Member(Struct, frozen=True, kw_only=True):
     port: int = 0  # the peer port
     bell: int = 0  # the UDP port on which it is told to look at the store
     workers: int = 1
+    switches: tuple[str, ...] = ()  # those that it hangs on, from the top one down, where Slurm tells
 
     @property
     def id(self) -> str:
@@ -111,6 +112,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     status: int
     text: str
     resumable: bool = False  # a new allocation would go on with the work: time or nodes ran out
+    signalled: bool = False  # a signal stopped the job, so only Slurm knows whether it should go on
 
 
 class Join(Record, frozen=True, kw_only=True):

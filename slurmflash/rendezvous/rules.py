@@ -121,7 +121,7 @@ def conclude(state: State, roll: Roll) -> State | None:
         return None
 
     state = _judge(state, list(present.values()), absent)
-    everyone = tuple(present[name].member for name in sorted(present, key=natural))
+    everyone = _in_topology_order([join.member for join in present.values()], policy.expected)
     if state.outcome:
         # A first generation, too, may find memory that a killed job left behind.
         return _saving(state, everyone)
@@ -178,6 +178,18 @@ def shortfall(state: State, able: Sequence[Member]) -> str:
 def natural(name: str) -> list[str | int]:
     """A sort key that puts n2 before n10."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def _in_topology_order(members: Sequence[Member], expected: Sequence[str]) -> tuple[Member, ...]:
+    """In the allocation's order, or else by name, but with the nodes below each switch next to each other."""
+    place = {name: index for index, name in enumerate(expected)}
+    members = sorted(members, key=lambda member: (place.get(member.name, len(place)), natural(member.name)))
+    first: dict[tuple[str, ...], int] = {}  # for each switch, the place of its first node
+    paths = {
+        member.name: [first.setdefault(member.switches[: depth + 1], index) for depth in range(len(member.switches))]
+        for index, member in enumerate(members)
+    }
+    return tuple(sorted(members, key=lambda member: paths[member.name]))
 
 
 def _saving(state: State, everyone: tuple[Member, ...]) -> State:

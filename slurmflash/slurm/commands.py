@@ -11,6 +11,7 @@ import tenacity
 
 from slurmflash.errors import SlurmflashError
 from slurmflash.slurm.allocation import expand_hosts
+from slurmflash.slurm.site import parse_config
 
 T = TypeVar("T")
 _TRIES = 6  # with pauses of 1, 2, 4, 8 and 16 s
@@ -113,8 +114,10 @@ class Slurm:
         return JobInfo.parse(self.call("scontrol", "show", "job", label))
 
     def cluster(self) -> str:
-        found = re.search(r"^ClusterName\s*=\s*(\S+)", self.call("scontrol", "show", "config"), re.MULTILINE)
-        return found[1] if found else ""
+        return self.config().get("ClusterName", "")
+
+    def config(self) -> dict[str, str]:
+        return parse_config(self.call("scontrol", "show", "config"))
 
     def nodes(self, partition: str) -> set[str]:
         """Up or down; of all partitions if none is named."""

@@ -22,7 +22,7 @@ class Mirror:
         self._peers = peers
         self._settings = settings
         self._emit = emit
-        self._ring = [node for node in peers.world.nodes if node.ranks]
+        self._ring = plan.mirror_ring([node for node in peers.world.nodes if node.ranks])
 
     def start(
         self, take: Callable[[SnapshotId | None], SnapshotId | None], hold: Callable[[list[SnapshotId]], None]

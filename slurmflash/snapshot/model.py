@@ -83,6 +83,7 @@ class Node(Struct, frozen=True, kw_only=True):
     address: str
     port: int
     ranks: tuple[int, ...] = ()  # none for a spare, which may still lend its memory
+    switches: tuple[str, ...] = ()  # those that it hangs on, where they are known
 
 
 class World(Struct, frozen=True, kw_only=True):

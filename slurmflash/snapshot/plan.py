@@ -64,11 +64,25 @@ def writers(held: Held) -> dict[Node, list[File]]:
     return dict(tasks)
 
 
+def mirror_ring(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes in a ring in which neighbours hang on different switches, unless one switch has most of them."""
+    by_switch = defaultdict(list)
+    for node in nodes:
+        by_switch[node.switches].append(node)
+    if len(by_switch) == 1:
+        return list(nodes)
+    ordered = [node for group in sorted(by_switch.values(), key=len, reverse=True) for node in group]
+    ring, half = ordered[:], (len(ordered) + 1) // 2
+    ring[::2], ring[1::2] = ordered[:half], ordered[half:]
+    return ring
+
+
 def mirrors(held: Held, ring: Sequence[Node], peers: int) -> dict[Node, list[tuple[File, Node]]]:
     """Who copies what from whom, so that each file is on `peers` + 1 nodes of the ring.
 
     A node's small files, which are all that DDP leaves unreplicated, go to one peer more. That is nearly
-    free, and lets two neighbours die together.
+    free, and lets two neighbours die together. A node on another switch is preferred, but only among the
+    next few, so that none has to hold the copies of many.
     """
     place = {node: index for index, node in enumerate(ring)}
     alone: dict[Node, int] = defaultdict(int)
@@ -79,12 +93,11 @@ def mirrors(held: Held, ring: Sequence[Node], peers: int) -> dict[Node, list[tup
     for name, holders in held.holders.items():
         wanted = min(len(ring), peers + 1 + (alone[holders[0]] <= _SMALL))
         wanted -= sum(node in place for node in holders)
-        index = place.get(holders[0], -1)
-        while wanted > 0:
-            index += 1
-            if (node := ring[index % len(ring)]) not in holders:
-                tasks[node].append((held.files[name], holders[0]))
-                wanted -= 1
+        start, reach = place.get(holders[0], -1) + 1, min(len(ring), len(holders) + wanted + 1)
+        near = [node for step in range(reach) if (node := ring[(start + step) % len(ring)]) not in holders]
+        near = sorted(near[: wanted + 1], key=lambda node: node.switches == holders[0].switches)
+        for node in near[: max(wanted, 0)]:
+            tasks[node].append((held.files[name], holders[0]))
     return dict(tasks)
 
 

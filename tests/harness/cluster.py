@@ -9,25 +9,32 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness import ROOT, unavailable, until
+from harness import ROOT, SCRIPTS, unavailable, until
 from harness.jobs import Job
 
 MINICLUSTER = ROOT / "tests/testbed/minicluster"
 SBATCH_SCRIPT = ROOT / "sbin/flashrun.sbatch"
 _ACTIVE = ("PENDING", "RUNNING", "COMPLETING", "CONFIGURING", "REQUEUED", "SUSPENDED")
+RELEASES = ("22.05", "24.11")  # Debian 12's, and the one that tests/testbed/setup unpacks
 
 
 class Cluster:
-    def __init__(self, nodes, fs):
+    def __init__(self, nodes, *options, release=RELEASES[0], conf=""):
+        """`options` are for `minicluster up`, and `conf` is added to slurm.conf."""
         if os.geteuid():
             unavailable("the Slurm test cluster needs root")
         if not shutil.which("slurmctld", path="/usr/sbin:/usr/local/sbin"):
             unavailable("Slurm is not installed; run tests/testbed/setup")
+        if release != RELEASES[0]:
+            options += (f"--slurm={ROOT}/.tools/slurm-{release}",)
+            if not (ROOT / f".tools/slurm-{release}/installed").exists():
+                unavailable(f"Slurm {release} is not unpacked; run tests/testbed/setup")
         routes = subprocess.run(["ip", "route"], capture_output=True, text=True, check=True).stdout
         net = next(n for n in range(os.getpid() % 200, 256) if f"10.213.{n}.0/24" not in routes)
         self.names = [f"n{number}" for number in range(1, nodes + 1)]
-        self.env = {"MINICLUSTER_NET": str(net), "SLURMFLASH_PYTHON": sys.executable}
-        self.control("up", str(nodes), f"--fs={fs}")
+        self.env = {"MINICLUSTER_NET": str(net), "SLURMFLASH_PYTHON": sys.executable, "MINICLUSTER_CONF": conf}
+        self.env["PATH"] = os.environ["PATH"]  # `minicluster env` puts another release's commands first
+        self.control("up", str(nodes), *options)
         self.env |= dict(shlex.split(line)[1].split("=", 1) for line in self.control("env").splitlines())
         self.shared = Path(self.env["MINICLUSTER_SHARED"])
         self.host = self.env["MINICLUSTER_HOST_IP"]
@@ -59,6 +66,14 @@ class Cluster:
         words = [f"run.dir={run_dir}", *words] if run_dir else words
         job_id = self.command("sbatch", "--parsable", *options.split(), script, *words, env=env, cwd=folder).strip()
         return SlurmJob(self, job_id, folder / f"slurm-{job_id}.out", run_dir)
+
+    def wrapped(self, name, folder, *lines):
+        """An environment in which one of Slurm's commands runs these lines first. They may add to the path $0."""
+        folder.mkdir()
+        real = shutil.which(name, path=self.env["PATH"])
+        (folder / name).write_text("\n".join(["#!/bin/sh", f"real={real}", *lines, 'exec $real "$@"\n']))
+        (folder / name).chmod(0o755)
+        return {"PATH": f"{folder}:{self.env['PATH']}"}
 
     def kill(self, node):
         self.control("kill", node)
@@ -111,3 +126,17 @@ class SlurmJob(Job):
             return None
         code, signal = map(int, re.search(r" ExitCode=(\d+):(\d+)", shown).groups())
         return -signal or code
+
+
+class Gate:
+    """Where scripts/gated.py waits. The folder is common to all nodes, and not cached."""
+
+    def __init__(self, path, step):
+        self.path = path
+        self.script = [SCRIPTS / "gated.py", path]
+        path.parent.mkdir(exist_ok=True)
+        self.move(step)
+
+    def move(self, step):
+        self.path.with_suffix(".new").write_text(str(step))
+        self.path.with_suffix(".new").rename(self.path)

@@ -20,7 +20,7 @@ SAME = ["worker.per_node=1", "worker.env.OMP_NUM_THREADS=1"]
 _SETTINGS = [f"nodes.max={SIZE}", f"rdzv.dead_after={DEAD_AFTER}", "hang.look_after=4", "worker.max_restarts=10"]
 _SETTINGS += ["slurm.poll=2", "slurm.margin=10m", "slurm.remember_for=0", "slurm.max_requeues=1000"]
 _MINUTES = 6000
-_LAST_STEWARD = "n5"  # with the batch host and both deputies gone, nobody would requeue the job
+_LAST_MONITOR = "n5"  # with the batch host and both standby monitors gone, nobody would requeue the job
 
 WITHIN_AN_ALLOCATION = ["worker", "segfault", "freeze", "agent", "parent", "drain", "store", "link"]
 ACROSS_ALLOCATIONS = ["node", "cut", "preempt", "limit", "blackout"]
@@ -155,12 +155,12 @@ class Subject:
         self.cluster.control("slow", node, "off")
 
     def node(self, state):
-        self.cluster.kill(node := self._pick(state, but=[self.protected, _LAST_STEWARD]))
+        self.cluster.kill(node := self._pick(state, but=[self.protected, _LAST_MONITOR]))
         self.cluster.mend(node)
         return "lost", node
 
     def cut(self, state):
-        self.cluster.cut(node := self._pick(state, but=[self.protected, _LAST_STEWARD]))
+        self.cluster.cut(node := self._pick(state, but=[self.protected, _LAST_MONITOR]))
         self.wait_for(lambda: node not in self.state.seats or self.state.outcome, f"{node} to be given up")
         self.wait_for(lambda: "down" in self.cluster.states()[node], f"Slurm to miss {node}")
         self.cluster.mend(node)

@@ -1,7 +1,6 @@
-"""Under Slurm: measures the run's pace for the steward, and is the steward where the user's own srun starts us."""
+"""Under Slurm: measures how long saves and persists take, so that the job can stop in time before its limit."""
 
 import collections
-import os
 import threading
 import time
 from typing import Any
@@ -12,11 +11,9 @@ from slurmflash.agent.crew import Crew
 from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
-from slurmflash.agent.sequel import Sequel
-from slurmflash.agent.steward import Steward, read_pace
 from slurmflash.errors import SlurmflashError
-from slurmflash.rendezvous.records import Phase, State
-from slurmflash.slurm.allocation import Allocation
+from slurmflash.rendezvous.records import State
+from slurmflash.slurm.pace import read_pace
 from slurmflash.slurm.timing import PACE, Pace
 from slurmflash.store.records import encode
 
@@ -26,8 +23,8 @@ _RETRY_S = 5
 _CLOSE_S = 2
 
 
-class SlurmDuty(Duty):
-    def __init__(self, job: Job, node: Node) -> None:
+class PaceMeter(Duty):
+    def __init__(self, node: Node) -> None:
         self._node = node
         self._pace = Pace()
         self._persists: collections.deque[float] = collections.deque(maxlen=_RECENT)
@@ -36,11 +33,6 @@ class SlurmDuty(Duty):
         self._writing = threading.Lock()
         node.console.listeners.append(self._overhear)
         threading.Thread(target=self._write, name="pace", daemon=True).start()
-        self._steward = None
-        allocation = None if job.supervised else Allocation.find(os.environ)
-        if allocation and node.me.name == job.policy.expected[0]:
-            self._steward = Steward(job, allocation, node.console.emit)
-            self._steward.start()
 
     def poll(self, state: State, crew: Crew | None) -> None:
         if not crew or not state.training or state.members[0] != self._node.me:
@@ -60,10 +52,6 @@ class SlurmDuty(Duty):
         deadline = time.monotonic() + _CLOSE_S  # the last persist may be the only one that was measured
         while (self._news.is_set() or self._writing.locked()) and time.monotonic() < deadline:
             time.sleep(0.01)
-        if self._steward and state and state.phase is Phase.CLOSED and state.outcome:
-            # A step on some of the nodes may have neighbours, which a requeue would end.
-            if set(self._steward.allocation.nodes) == set(state.policy.expected):
-                Sequel(self._steward).conclude(state.outcome, state)
 
     def _overhear(self, kind: str, text: str = "", /, **fields: Any) -> None:
         if kind == "commit":
@@ -94,4 +82,4 @@ class SlurmDuty(Duty):
 
 
 def create(job: Job, node: Node) -> Duty | None:
-    return SlurmDuty(job, node) if job.launch.series else None
+    return PaceMeter(node) if job.launch.series else None

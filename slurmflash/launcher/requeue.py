@@ -6,25 +6,26 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from slurmflash.agent.steward import Steward, read_pace
 from slurmflash.errors import SlurmflashError, Status
+from slurmflash.launcher.monitor import AllocationMonitor
 from slurmflash.rendezvous.records import Outcome, State
 from slurmflash.slurm import requeue
 from slurmflash.slurm.commands import JobInfo, SlurmError, SlurmRefused
+from slurmflash.slurm.pace import read_pace
 from slurmflash.slurm.requeue import Fate, History
 from slurmflash.slurm.submission import outside_job
 from slurmflash.store import open_store
 from slurmflash.store.records import decode, encode
 
 
-class Sequel:
-    def __init__(self, steward: Steward) -> None:
+class RequeuePolicy:
+    def __init__(self, monitor: AllocationMonitor) -> None:
         self.chained = False  # another job will go on, and this one still has to end by itself
-        self._steward = steward
-        self._job = job = steward.job
-        self._slurm = steward.slurm
-        self._emit = steward.emit
-        self._label = steward.allocation.label
+        self._monitor = monitor
+        self._job = job = monitor.job
+        self._slurm = monitor.slurm
+        self._emit = monitor.emit
+        self._label = monitor.allocation.label
         self._store = open_store(job.config.run.dir, retry_for=10, request_timeout=10)
         self._key = f"slurm/requeues-{(job.submission and job.submission.first) or self._label}.json"
         self._signalled = self._resumable = False
@@ -32,9 +33,9 @@ class Sequel:
     def conclude(self, outcome: Outcome, state: State | None, *, signalled: bool = False) -> bool:
         """True if Slurm is ending this allocation. Call it once the checkpoint is safe, as it may take minutes."""
         if state:
-            self._steward.remember(state)
+            self._monitor.remember(state)
         self._resumable = outcome.resumable
-        self._signalled = outcome.status == Status.STOPPED and (signalled or "received SIG" in outcome.text)
+        self._signalled = outcome.status == Status.STOPPED and (signalled or outcome.signalled)
         if not (self._resumable or self._signalled):
             return False
         try:
@@ -45,7 +46,7 @@ class Sequel:
         except SlurmflashError as error:
             return self._decline(str(error))
 
-    def trade_in(self, bad: Sequence[str]) -> bool:
+    def exchange(self, bad: Sequence[str]) -> bool:
         """Before anything has started: gives up an allocation for one without those nodes, if there can be one."""
         self._resumable = True
         try:
@@ -58,7 +59,7 @@ class Sequel:
             return self._decline(str(error))
 
     def _fate(self, info: JobInfo) -> Fate:
-        turn = self._steward.allocation.requeues
+        turn = self._monitor.allocation.requeues
         return requeue.fate(info, turn, resumable=self._resumable, signalled=self._signalled)
 
     def _go_on(self, info: JobInfo, state: State | None, why: str, excluded: list[str]) -> bool:
@@ -90,7 +91,7 @@ class Sequel:
                 if not (submission := self._job.submission):
                     return self._decline(f"{refusal}. Use `sbatch --requeue`, or `slurmflash submit` to chain jobs")
                 # One try only: an sbatch that timed out may have queued its job.
-                command = submission.successor(self._steward.allocation, excluded)
+                command = submission.successor(self._monitor.allocation, excluded)
                 answer = self._slurm.call(*command, env=outside_job(os.environ), cwd=submission.folder)
                 job_id = answer.strip().partition(";")[0]
                 self._emit("requeue", f"{refusal}, so job {job_id} goes on ({budget}){without}", job=job_id, **fields)
@@ -131,9 +132,9 @@ class Sequel:
 
     def _exclusions(self, info: JobInfo, lost: Sequence[str]) -> list[str]:
         """Remembered nodes, and for the next allocation only, those that left this one."""
-        allocation, wanted = self._steward.allocation, list(lost)
+        allocation, wanted = self._monitor.allocation, list(lost)
         with contextlib.suppress(SlurmflashError):  # which was reported at the start
-            wanted[:0] = [bad.node for bad in self._steward.memory.recall(allocation.cluster)]
+            wanted[:0] = [bad.node for bad in self._monitor.memory.recall(allocation.cluster)]
         if not wanted:
             return []
         try:

@@ -1,27 +1,33 @@
 """Works out, from the settings and from where it is run, what `slurmflash run` has to start."""
 
+import contextlib
 import os
 import secrets
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from typing import NoReturn
 
 import psutil
 
-from slurmflash.agent import batch, story
+from slurmflash.agent import story
 from slurmflash.agent.job import Job
 from slurmflash.agent.logs import make_log_dir
 from slurmflash.agent.main import say, serve
-from slurmflash.agent.supervisor import Supervisor
 from slurmflash.config.bounds import bounds
 from slurmflash.config.schema import Config
 from slurmflash.errors import UsageError
+from slurmflash.launcher import batch, resources
+from slurmflash.launcher.monitor import AllocationMonitor
+from slurmflash.launcher.reporter import Reporter
+from slurmflash.launcher.requeue import RequeuePolicy
+from slurmflash.launcher.supervisor import Supervisor
 from slurmflash.net import address
 from slurmflash.proc.command import Command
-from slurmflash.rendezvous.records import Launch, Policy
-from slurmflash.slurm import arrays, steps
+from slurmflash.rendezvous.records import Launch, Phase, Policy, State
+from slurmflash.slurm import arrays
 from slurmflash.slurm.allocation import Allocation, node_name, user
+from slurmflash.slurm.steps import Steps
 from slurmflash.slurm.submission import Submission
 from slurmflash.snapshot.home import digest
 from slurmflash.store.probe import probe
@@ -32,30 +38,25 @@ def default_run_name(command: Command, allocation: Allocation | None, submission
     return f"{command.name}-{(submission and submission.first) or unique}"
 
 
-def plan(
-    config: Config, command: Command, allocation: Allocation | None, submission: Submission | None = None
-) -> tuple[Job, Mapping[str, list[str]]]:
-    """The job, and the agents to start for it; none if this process is itself the one agent."""
-    prefixes: dict[str, list[str]] = {}
+def plan(config: Config, command: Command, allocation: Allocation | None, submission: Submission | None = None) -> Job:
+    """The job is `supervised` unless this process is itself the one agent."""
+    supervised = bool(config.nodes.local or (allocation and allocation.step is None))
     nonce = secrets.token_hex(4)
     if config.nodes.local:
-        prefixes = {f"{config.agent.name or 'local'}{number}": [] for number in range(config.nodes.local)}
-        names = tuple(prefixes)
+        names = tuple(f"{config.agent.name or 'local'}{number}" for number in range(config.nodes.local))
         launch = Launch(id=f"local-{nonce}", owner=f"process {os.getpid()} of {user()} on {socket.gethostname()}")
     elif allocation:
         series = f"slurm-{allocation.cluster}-{allocation.job_id}"
-        if allocation.step is None:
-            prefixes = steps.step_commands(allocation, config.slurm.srun_args)
-        elif allocation.step_tasks > len(allocation.step_nodes):
+        if not supervised and allocation.step_tasks > len(allocation.step_nodes):
             raise UsageError(
                 f"srun started {allocation.step_tasks} tasks on {len(allocation.step_nodes)} nodes, but slurmflash "
                 "starts the workers itself. Leave srun out: in a batch script, `slurmflash run` is enough"
             )
-        names = tuple(prefixes) or allocation.step_nodes
-        if config.agent.name and (prefixes or len(names) > 1):
+        names = allocation.nodes if supervised else allocation.step_nodes
+        if config.agent.name and (supervised or len(names) > 1):
             raise UsageError("under Slurm each agent has its node's name; leave agent.name out")
         # Agents under the user's own srun have only the step to know each other by.
-        part = nonce if prefixes or len(names) == 1 else allocation.step
+        part = nonce if supervised or len(names) == 1 else allocation.step
         launch = Launch(
             id=f"{series}-{allocation.requeues}-{part}", owner=allocation.owner, series=series, turn=allocation.requeues
         )
@@ -68,7 +69,7 @@ def plan(
 
     least, most = bounds(config.nodes, len(names) or None)
     rdzv = config.rdzv
-    job = Job(
+    return Job(
         config=config,
         command=command,
         launch=launch,
@@ -84,13 +85,13 @@ def plan(
         ),
         one_host=bool(config.nodes.local) or len(names) == 1,
         shared_console=len(names) > 1,
-        supervised=bool(prefixes),
+        supervised=supervised,
         signals_job=bool(names),
         submission=submission,
+        folder=os.getcwd(),
         began=_process_start(),
-        token=secrets.token_hex(32) if prefixes or len(names) == 1 else "",
+        token=secrets.token_hex(32) if supervised or len(names) == 1 else "",
     )
-    return job, prefixes
 
 
 def _process_start() -> float:
@@ -99,22 +100,53 @@ def _process_start() -> float:
     return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot, 0)
 
 
-def start(job: Job, prefixes: Mapping[str, list[str]], note: str = "") -> int:
-    config, allocation = job.config, Allocation.find(os.environ)
-    if config.nodes.local or not prefixes:
+def start(job: Job, note: str = "") -> int:
+    config = job.config
+    allocation = Allocation.find(os.environ)
+    if config.nodes.local or not job.supervised:
         address.choose(config.agent.address, config.agent.interface, alone=True)
+    first = not job.shared_console or job.supervised or node_name() == job.policy.expected[0]
+    warnings: list[str] = []
+    steps, lines = None, []
+    if allocation and not config.nodes.local and job.supervised:
+        steps = Steps.plan(allocation, config.slurm, warnings.append)
+        lines.append(resources.review_steps(job, steps, warnings.append))
+    elif allocation and not config.nodes.local and first:
+        lines.append(resources.review_own_step(job, allocation, warnings.append))
+    elif first:
+        resources.review_machine(job, warnings.append)
     probe("run.dir", config.run.dir, coordinates=True)
     probe("ckpt.dir", config.ckpt.dir, coordinates=False)
     make_log_dir(config)
     if allocation and allocation.task:
         arrays.claim(config, allocation.label.partition("_")[0], allocation.task)
-    if not job.shared_console or prefixes or node_name() == job.policy.expected[0]:
-        say(story.opening(job))
-        say(f"running {job.command} with {sys.executable}" + (f" ({note})" if note else ""))
-        if not prefixes and len(job.policy.expected) > 1:
-            say("warning: one srun over all nodes ends with any one of them. To outlive a node, leave srun out")
-    if not prefixes:
+    if not first:
+        serve(job, node_name())
+    lines += [story.opening(job), f"running {job.command} with {sys.executable}" + (f" ({note})" if note else "")]
+    for line in lines:
+        say(line)
+    reporter = Reporter(job)
+    for text in warnings:
+        reporter.emit("warning", text)
+    with contextlib.closing(reporter.events):
+        if steps:
+            return batch.run(job, steps, reporter)
+        if job.supervised:
+            return Supervisor(job, None).run().status
+        if allocation:
+            _serve_and_monitor(job, allocation, reporter)
         serve(job, config.agent.name or node_name())
-    if allocation and not config.nodes.local:
-        return batch.run(job, allocation, prefixes)
-    return Supervisor(job, prefixes, os.environ).run().status
+
+
+def _serve_and_monitor(job: Job, allocation: Allocation, reporter: Reporter) -> NoReturn:
+    """Under the user's own srun there is no launcher, so the first agent also looks after the allocation."""
+    monitor = AllocationMonitor(job, allocation, reporter.emit)
+    monitor.start()
+
+    def conclude(state: State) -> None:
+        # A step on some of the nodes may have neighbours, which a requeue would end.
+        if state.phase is Phase.CLOSED and state.outcome and set(allocation.nodes) == set(job.policy.expected):
+            RequeuePolicy(monitor).conclude(state.outcome, state)
+        reporter.events.close()
+
+    serve(job, job.config.agent.name or node_name(), conclude)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 
 from slurmflash.agent.job import Job
-from slurmflash.errors import DamagedError, SlurmflashError, Status
+from slurmflash.errors import SlurmflashError, Status
 from slurmflash.events import Emit
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose
@@ -20,33 +20,26 @@ from slurmflash.slurm import timing
 from slurmflash.slurm.allocation import Allocation
 from slurmflash.slurm.commands import JobInfo, Slurm, SlurmError, SlurmRefused
 from slurmflash.slurm.memory import Memory
-from slurmflash.store import Store, open_store
-from slurmflash.store.records import decode
+from slurmflash.slurm.pace import read_pace
+from slurmflash.store import open_store
 
-RESIGNED = b"%20s\n" % b"resigned"  # the last heartbeat of a steward that has done its work
+RESIGNED = b"%20s\n" % b"resigned"  # the last heartbeat of a monitor that has done its work
 _RESIGN_S = 2
 _HURRIED_POLL_S = 5
 _FRESH_S = 10  # a limit may have been raised at the last moment
 
 
 def beat_key(job: Job, place: int) -> str:
-    """The batch script's steward has place 0, and its deputies follow."""
+    """The batch script's monitor has place 0, and the standby monitors follow."""
     return f"slurm/beats/{job.launch.id}.{place}"
 
 
-def read_pace(store: Store) -> timing.Pace:
-    try:
-        return decode(timing.Pace, store.get(timing.PACE), timing.PACE)
-    except DamagedError:
-        return timing.Pace()
-
-
-class Steward:
+class AllocationMonitor:
     def __init__(self, job: Job, allocation: Allocation, emit: Emit, place: int = 0) -> None:
         self.job = job
         self.allocation = allocation
         self.emit = emit
-        self.acting = place == 0
+        self.active = place == 0
         self.state: State | None = None  # the newest of this launch
         self.store = open_store(job.config.run.dir, retry_for=0, request_timeout=10)
         self.slurm = Slurm(job.config.slurm.command_timeout, lambda text: emit("warning", text))
@@ -58,15 +51,15 @@ class Steward:
         self._remembered: set[str] = set()
         self._remembering = threading.Lock()
         self._resigned = threading.Event()
-        self._keeper = threading.Thread(target=self._keep, name="steward", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="monitor", daemon=True)
 
     def start(self) -> None:
-        self._keeper.start()
-        threading.Thread(target=self._ask, name="scontrol", daemon=True).start()
+        self._thread.start()
+        threading.Thread(target=self._poll_slurm, name="scontrol", daemon=True).start()
 
     def resign(self) -> None:
         self._resigned.set()
-        self._keeper.join(_RESIGN_S)
+        self._thread.join(_RESIGN_S)
 
     def remember(self, state: State) -> None:
         """Only checks, votes and a network that fails bar a node for a fault. A worker's failure never does."""
@@ -84,25 +77,25 @@ class Steward:
             except SlurmflashError as error:
                 self.emit("warning", f"cannot remember bad nodes (slurm.nodes_dir): {error}")
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         for count in itertools.count():
             with contextlib.suppress(SlurmflashError):  # the agents report a store that is away
                 self.store.stamp(beat_key(self.job, self._place), b"%020d\n" % count)
-                if self.acting and (state := newest_state(self.store)) and state.launch.id == self.job.launch.id:
+                if self.active and (state := newest_state(self.store)) and state.launch.id == self.job.launch.id:
                     self.state = state
                     if state.phase is not Phase.CLOSED:
-                        self._tend(state)
+                        self._check(state)
             if self._resigned.wait(self.job.policy.tick):
                 break
         with contextlib.suppress(SlurmflashError):
             self.store.stamp(beat_key(self.job, self._place), RESIGNED)
 
-    def _ask(self) -> None:
+    def _poll_slurm(self) -> None:
         failing, told = False, None
         while True:
             poll = self.job.config.slurm.poll
             pause = min(poll, _HURRIED_POLL_S) if self._hurry or failing else poll
-            if not self.acting or time.time() < self._asked + pause:
+            if not self.active or time.time() < self._asked + pause:
                 time.sleep(0.5)
                 continue
             if self.state and self.state.outcome and self.state.phase is Phase.CLOSED:
@@ -127,7 +120,7 @@ class Steward:
                         self.emit("time_limit", text, end=info.end)
             self._asked = time.time()
 
-    def _tend(self, state: State) -> None:
+    def _check(self, state: State) -> None:
         info, now = self._info, time.time()
         waiting = state.phase is Phase.FORMING and not state.outcome
         near = False

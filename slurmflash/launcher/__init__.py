@@ -1,0 +1,1 @@
+"""One allocation: starting the agents, minding the time limit, and requeueing."""
