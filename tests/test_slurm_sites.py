@@ -168,6 +168,12 @@ def test_a_folder_that_the_container_lacks_is_named(cluster, container, tmp_path
     assert jobs[1].wait(2).find(f"the script train.py cannot be seen here from .*; the job's folder is {code}")
 
 
+def test_credentials_that_the_container_lacks_are_named(cluster, cluster_bucket):
+    settings = [f"ckpt.dir=s3://{cluster_bucket}/a", "slurm.wrapper=env -u AWS_ACCESS_KEY_ID -u AWS_SECRET_ACCESS_KEY"]
+    job = cluster.sbatch(cluster.folder(), "-N1", *settings, "--", "true").wait(2)
+    assert job.find("ckpt.dir=s3://.* cannot be reached from here: .*credentials.* A container needs the same")
+
+
 def test_a_working_folder_that_the_user_chose_for_the_container_stays(cluster, tmp_path):
     folder = cluster.folder()
     (folder / "train.py").write_text("import os; print('in', os.getcwd())")
@@ -184,7 +190,7 @@ def test_finetuning_in_containers_outlives_a_worker_and_a_node(cluster, cluster_
     shutil.copy(ROOT / "examples/finetune.py", folder / "examples")
     gate = Gate(tmp_path / "gate/step", 99)
     setting, _ = containers.apptainer(
-        cluster, tmp_path, [folder, gate.path.parent, constants.HF_HUB_CACHE], "--writable-tmpfs"
+        cluster, tmp_path, [folder, gate.path.parent, constants.HF_HUB_CACHE, "/etc/ssl"], "--writable-tmpfs"
     )
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": constants.HF_HUB_CACHE}  # the nodes reach no hub
     header = "-N3 --gpus-per-task=1 --ntasks-per-node=2"

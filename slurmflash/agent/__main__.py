@@ -12,7 +12,7 @@ def main() -> None:
     name = os.environ.get("SLURMD_NODENAME", os.uname().nodename) if in_step else sys.argv[1]
     if in_step:
         announce_start()
-        fork_agent(name)
+    restarted = in_step and fork_agent(name)
 
     from slurmflash.agent import container
     from slurmflash.agent.job import VARIABLE, Job
@@ -26,7 +26,9 @@ def main() -> None:
             )
         job = Job.from_environment()
         if in_step:
-            container.enter(job)
+            container.enter_folder(job)
+        if in_step and not restarted:  # later, storage that is away is no mistake of the user's
+            container.check_access(job)
     except UsageError as error:
         print(f"slurmflash: error on {name}: {error}", file=sys.stderr)
         sys.exit(Status.USAGE)

@@ -14,8 +14,8 @@ from slurmflash.errors import Status
 from slurmflash.proc.signals import CRASHES, FOR_SCRIPTS, HEALTHY_S, STOP, die_with_parent, on_script_signal
 
 
-def fork_agent(name: str) -> None:
-    """Returns in a child that is to be the agent, and again in a new child after each crash."""
+def fork_agent(name: str) -> bool:
+    """Returns in a child that is to be the agent, and again in a new child after each crash: then with True."""
     on_script_signal(lambda _: None)
     watched = {*STOP, *FOR_SCRIPTS, signal.SIGCHLD}
     signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -27,7 +27,7 @@ def fork_agent(name: str) -> None:
             die_with_parent(signal.SIGKILL)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            return
+            return crashes > 0
         while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
             if (number := signal.sigwait(watched)) != signal.SIGCHLD:
                 told = told or number in STOP

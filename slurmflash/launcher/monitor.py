@@ -14,7 +14,7 @@ from slurmflash.agent.job import Job
 from slurmflash.errors import SlurmflashError, Status
 from slurmflash.events import Emit
 from slurmflash.rendezvous import rules
-from slurmflash.rendezvous.driver import newest_state, propose
+from slurmflash.rendezvous.driver import impatient, newest_state, propose
 from slurmflash.rendezvous.records import Cause, Outcome, Phase, State
 from slurmflash.slurm import timing
 from slurmflash.slurm.allocation import Allocation
@@ -24,6 +24,7 @@ from slurmflash.slurm.pace import read_pace
 from slurmflash.store import open_store
 
 RESIGNED = b"%20s\n" % b"resigned"  # the last heartbeat of a monitor that has done its work
+PATIENCE_S = 0.5  # before a request is made again, so that a few timeouts do not look like a silent monitor
 _RESIGN_S = 2
 _HURRIED_POLL_S = 5
 _FRESH_S = 10  # a limit may have been raised at the last moment
@@ -42,6 +43,7 @@ class AllocationMonitor:
         self.active = place == 0
         self.state: State | None = None  # the newest of this launch
         self.store = open_store(job.config.run.dir, retry_for=0, request_timeout=10)
+        self._requests = impatient(self.store, PATIENCE_S)  # for the monitor's own thread
         self.slurm = Slurm(job.config.slurm.command_timeout, lambda text: emit("warning", text))
         self.memory = Memory(job.config.slurm.nodes_dir)
         self._place = place
@@ -80,15 +82,15 @@ class AllocationMonitor:
     def _run(self) -> None:
         for count in itertools.count():
             with contextlib.suppress(SlurmflashError):  # the agents report a store that is away
-                self.store.stamp(beat_key(self.job, self._place), b"%020d\n" % count)
-                if self.active and (state := newest_state(self.store)) and state.launch.id == self.job.launch.id:
+                self._requests.stamp(beat_key(self.job, self._place), b"%020d\n" % count)
+                if self.active and (state := newest_state(self._requests)) and state.launch.id == self.job.launch.id:
                     self.state = state
                     if state.phase is not Phase.CLOSED:
                         self._check(state)
             if self._resigned.wait(self.job.policy.tick):
                 break
         with contextlib.suppress(SlurmflashError):
-            self.store.stamp(beat_key(self.job, self._place), RESIGNED)
+            self._requests.stamp(beat_key(self.job, self._place), RESIGNED)
 
     def _poll_slurm(self) -> None:
         failing, told = False, None
@@ -125,7 +127,7 @@ class AllocationMonitor:
         waiting = state.phase is Phase.FORMING and not state.outcome
         near = False
         if info.end:
-            lead = timing.leads(info.end - (info.start or now), read_pace(self.store), self.job.config.slurm.margin)
+            lead = timing.leads(info.end - (info.start or now), read_pace(self._requests), self.job.config.slurm.margin)
             left = info.end - now
             near = left < lead.ask + _FRESH_S
             if left <= lead.ask:

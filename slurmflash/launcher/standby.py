@@ -21,14 +21,15 @@ from slurmflash.agent.logs import log_location
 from slurmflash.agent.main import say, say_closing
 from slurmflash.config.schema import parse_ranks
 from slurmflash.errors import SlurmflashError, Status
-from slurmflash.launcher.monitor import RESIGNED, AllocationMonitor, beat_key
+from slurmflash.launcher.monitor import PATIENCE_S, RESIGNED, AllocationMonitor, beat_key
 from slurmflash.launcher.reporter import Reporter
 from slurmflash.launcher.requeue import RequeuePolicy
 from slurmflash.proc.signals import on_stop
+from slurmflash.rendezvous.driver import impatient
 from slurmflash.rendezvous.records import BEATS, Outcome, Phase, State
 from slurmflash.slurm.allocation import Allocation, node_name
 from slurmflash.slurm.commands import SlurmError
-from slurmflash.store import open_store
+from slurmflash.store import is_url, open_store
 
 _LAST_WORDS_S = 2  # for the agents to free their memory and finish their logs
 _OVERLAP = 4096
@@ -59,7 +60,7 @@ class StandbyMonitor:
         self._output = output
         self._reporter = Reporter(job)
         self._monitor = AllocationMonitor(job, allocation, self._reporter.emit, place)
-        self._store = self._monitor.store
+        self._store = impatient(self._monitor.store, PATIENCE_S)
         self._earlier, self._agents = (
             SilenceTimer(max(job.policy.dead_after / 2, 3 * job.policy.tick)) for _ in range(2)
         )
@@ -152,7 +153,7 @@ class StandbyMonitor:
         if state.attempt < 0 or not (ranks is None or any(0 in span for span in ranks)):
             return
         folder = log_location(config)
-        if "://" in folder:  # which has the files only after each attempt
+        if is_url(folder):  # which has the files only after each attempt
             return
         logs = open_store(f"{folder}/attempt-{state.attempt}", retry_for=0)
         if not self._followed:  # most of it has been shown
