@@ -197,7 +197,7 @@ class Agent:
             for duty in self._duties:
                 variables |= duty.environment(state, local_rank)
         self._started = state.generation
-        self._crew = Crew(node.spawner(), state, node.me.name, command, environments, listener, node.logs, node.console)
+        self._crew = Crew(node.spawner, state, node.me.name, command, environments, listener, node.logs, node.console)
         self._announced = False
         if listener:
             listener.close()

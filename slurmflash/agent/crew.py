@@ -12,7 +12,7 @@ from slurmflash.agent.console import Console
 from slurmflash.agent.logs import Logs
 from slurmflash.proc.command import Command
 from slurmflash.proc.output import Pump
-from slurmflash.proc.spawner import Child, Spawner
+from slurmflash.proc.spawner import PARENT, Child, Spawner
 from slurmflash.rendezvous.records import Failure, State
 from slurmflash.store.records import printable
 
@@ -53,15 +53,17 @@ class Crew:
         self.workers: list[Worker] = []
         self._spawner = spawner
         self._node = node
-        self._helpers: list[Child] = []
+        self._agent_log = logs.agent_log
+        self._store: Child | None = None
+        self._helper_failure: Failure | None = None
         self._ending: float | None = None  # since when, by the wall clock of the children's reports
         self._started = time.monotonic()
         self._kill_at = 0.0
         self._killed: set[int] = set()
         if store_listener:
             job = {"kind": "store", "target": "", "args": [], "env": {}, "title": "slurmflash: TCPStore"}
-            self._helpers.append(spawner.spawn(job, store_listener))
-            Pump(self._helpers[0].output, None, lambda line: console.say(line.decode(errors="replace")))
+            self._store = spawner.spawn(job, store_listener)
+            Pump(self._store.output, None, lambda line: console.say(line.decode(errors="replace")))
         for env in environments:
             rank = int(env["RANK"])
             log = logs.path(state.attempt, rank)
@@ -86,12 +88,15 @@ class Crew:
 
     def failure(self) -> Failure | None:
         """The first that is no echo, else the first. Deaths that we caused do not count."""
+        if self._store and self._has_failed(self._store) and not self.finished:
+            self._note_helper(PARENT if self._store.orphaned else "the TCPStore process", self._store)
         for worker in self.workers:
-            child = worker.child
-            ours = self._ending is not None and child.status in (-signal.SIGKILL, -signal.SIGTERM)
-            if child.failed_at and not worker.failure and not (ours and child.failed_at >= (self._ending or 0)):
-                worker.failure = self._describe(worker, child.failed_at)
-        failures = [worker.failure for worker in self.workers if worker.failure]
+            if not worker.failure and self._has_failed(worker.child):
+                if worker.child.orphaned:
+                    self._note_helper(PARENT, worker.child)
+                else:
+                    worker.failure = self._describe(worker)
+        failures = list(filter(None, [self._helper_failure, *(worker.failure for worker in self.workers)]))
         return min(failures, key=lambda failure: (failure.secondary, failure.time), default=None)
 
     def end(self, grace: float) -> bool:
@@ -104,7 +109,7 @@ class Crew:
                 self._spawner.signal([child for child in running if not child.failed_at], signal.SIGTERM)
         tidying = [w.child for w in self.workers if w.child.failed_at and not (w.failure and w.failure.secondary)]
         due = [c for c in running if now >= self._kill_at + (_CLEAN_UP_S if c in tidying and not grace else 0)]
-        due += self._helpers if due or not running else []
+        due += [self._store] if self._store and (due or not running) else []
         if due := [child for child in due if child.id not in self._killed]:
             self._killed.update(child.id for child in due)
             self._spawner.signal(due, signal.SIGKILL)
@@ -119,7 +124,23 @@ class Crew:
         for worker in self.workers:
             worker.pump.finish(max(0, deadline - time.monotonic()))
 
-    def _describe(self, worker: Worker, when: float) -> Failure:
+    def _has_failed(self, child: Child) -> bool:
+        killed = child.status in (-signal.SIGKILL, -signal.SIGTERM)
+        return child.failed_at is not None and not (killed and self._ending and child.failed_at >= self._ending)
+
+    def _note_helper(self, name: str, child: Child) -> None:
+        self._helper_failure = self._helper_failure or Failure(
+            generation=self.generation,
+            node=self._node,
+            rank=-1,
+            helper=name,
+            time=child.failed_at or 0,
+            summary=printable(child.summary),
+            details=printable(child.details),
+            log=printable(self._agent_log),
+        )
+
+    def _describe(self, worker: Worker) -> Failure:
         child = worker.child
         details = child.details or worker.pump.tail(_LAST_OUTPUT_S if child.status is not None else 0.005)
         # An exception speaks for itself. Of other output, only the end tells what the worker died of.
@@ -128,7 +149,7 @@ class Crew:
             generation=self.generation,
             node=self._node,
             rank=worker.rank,
-            time=when,
+            time=child.failed_at or 0,
             summary=printable(child.summary),
             details=printable(details),
             log=printable(worker.log),

@@ -18,6 +18,7 @@ from slurmflash.events import EventLog
 from slurmflash.net import address
 from slurmflash.net.server import Server
 from slurmflash.proc.spawner import Spawner
+from slurmflash.proc.torch_version import require_torch
 from slurmflash.rendezvous.driver import Bell
 from slurmflash.rendezvous.records import Member, State
 from slurmflash.slurm.allocation import switches
@@ -38,6 +39,8 @@ class Node:
         self._job = job
         self.wake = changed
         self.store_lost = False  # kept by the agent, for its duties
+        if job.command.kind != "program":  # which may bring a Python of its own
+            require_torch(config.worker.env.get("PYTHONPATH", ""))
         path = home_path(config.ckpt.shm_dir, config.run.dir, name)
         try:
             self.home = Home(path)
@@ -68,7 +71,7 @@ class Node:
         self.store = open_store(config.run.dir, retry_for=config.rdzv.timeout, coordinates=True)
         self.logs = Logs(config, self.store, name)
         self.console = Console(name, config.log.ranks, self.logs.sink(self.logs.agent_log), EventLog(self.store, name))
-        self._spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
+        self.spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
         self.run_id = identity.run_id(self.store)
         self.keeper = Keeper(self.home, name, self.console.emit, self.wake)
         # S3's client takes half a second to start, which it does while the workers import torch.
@@ -79,11 +82,6 @@ class Node:
         Server(self.keeper.local_listener(), lambda: WorkerService(self.keeper))
         for swept in self.home.sweep():
             self.console.emit("reclaimed", f"freed {swept}, which a dead job of yours left", path=str(swept))
-
-    def spawner(self) -> Spawner:
-        if not self._spawner.alive:
-            self._spawner = self._start_spawner()
-        return self._spawner
 
     def enter(self, state: State) -> None:
         """Tells the keeper who is in a generation."""
@@ -101,7 +99,7 @@ class Node:
         self.keeper.enter(World(generation=state.generation, nodes=nodes, attempt=state.attempt))
 
     def close(self, *, keep_slots: bool) -> None:
-        self._spawner.close()
+        self.spawner.close()
         self.home.leave(keep_slots=keep_slots)
         if self.home.path.exists():
             self.console.say(f"saves that may not be committed stay in {self.home.path} until your next job here")

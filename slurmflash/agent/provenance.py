@@ -1,6 +1,5 @@
 """Records each attempt's command and git revision, and warns when they differ from the last one's."""
 
-import contextlib
 import functools
 import hashlib
 import os
@@ -12,6 +11,7 @@ import time
 from slurmflash.errors import SlurmflashError
 from slurmflash.events import Emit
 from slurmflash.proc.command import Command
+from slurmflash.proc.exits import describe_exit
 from slurmflash.store import Store
 from slurmflash.store.records import Record, decode, encode, printable
 
@@ -58,7 +58,7 @@ def _record(store: Store, attempt: int, command: Command, emit: Emit) -> None:
         time=time.time(),
         command=printable(str(command)),
         folder=printable(os.getcwd()),
-        revision=revision(code),
+        revision=revision(code, emit),
     )
     emit("provenance", attempt=attempt, command=now.command, revision=now.revision)
     try:
@@ -75,13 +75,20 @@ def _record(store: Store, attempt: int, command: Command, emit: Emit) -> None:
             emit("warning", f"the {what} changed since attempt {before.attempt}: {old or 'none'} -> {new or 'none'}")
 
 
-def revision(folder: str) -> str:
+def revision(folder: str, emit: Emit) -> str:
     def git(*words: str) -> bytes:
         command = ["git", "--no-optional-locks", "-C", folder, *words]
         return subprocess.run(command, capture_output=True, check=True, timeout=_GIT_S).stdout
 
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
+    try:
         commit = git("rev-parse", "HEAD").decode()[:12]
         changes = git("diff-index", "--patch", "--no-ext-diff", "HEAD")
         return f"{commit}+{hashlib.sha256(changes).hexdigest()[:6]}" if changes else commit
+    except subprocess.TimeoutExpired:
+        emit("warning", f"the git revision is not recorded: git did not answer within {_GIT_S} s")
+    except subprocess.CalledProcessError as error:
+        if error.returncode < 0:  # otherwise the script is in no repository
+            emit("warning", f"the git revision is not recorded: git was {describe_exit(error.returncode)}")
+    except OSError:
+        pass  # git is not installed
     return ""

@@ -18,7 +18,9 @@ from slurmflash.check.rounds import Roster, verdict_key
 from slurmflash.config.schema import Config
 from slurmflash.errors import SlurmflashError, Status, UsageError
 from slurmflash.net import address
+from slurmflash.proc.exits import describe_exit
 from slurmflash.proc.spawner import Spawner
+from slurmflash.proc.torch_version import require_torch
 from slurmflash.slurm import announce_start
 from slurmflash.slurm.allocation import Allocation, node_name
 from slurmflash.slurm.runner import Runner
@@ -70,6 +72,7 @@ def _warn(text: str) -> None:
 
 
 def _take_part(config: Config, roster: Roster, name: str) -> tuple[Verdict, bool]:
+    require_torch(config.worker.env.get("PYTHONPATH", ""))
     agent = config.agent
     own = address.choose(agent.address, agent.interface, alone=bool(config.nodes.local) or roster.count == 1)
     interface = address.interfaces().get(own, "lo")
@@ -114,7 +117,11 @@ def _supervise(config: Config, check_id: str, names: Sequence[str], steps: Steps
     nodes = Runner(__name__, names, steps, os.environ | {_VARIABLE: orders}, _warn)
     try:
         while nodes.running and store.get(key) is None:
+            before = nodes.running
             nodes.poll(restart=False)
+            for name in sorted(before - nodes.running):
+                if (status := nodes.statuses[name]) not in tuple(Status):  # with those, it has said why itself
+                    _warn(f"the check's process on {name} died: {describe_exit(status)}")
             time.sleep(_POLL_S)
             # Once one node is in, its own deadlines hold.
             if not begun and time.monotonic() > deadline + config.rdzv.dead_after:
@@ -122,7 +129,8 @@ def _supervise(config: Config, check_id: str, names: Sequence[str], steps: Steps
                     raise SlurmflashError(f"no node has begun the check within {config.check.wait:g} s (check.wait)")
         if (data := store.get(key)) is None:
             statuses = ", ".join(f"{name}: {nodes.statuses[name]}" for name in names if name in nodes.statuses)
-            raise SlurmflashError(f"all nodes ended before there was a verdict (exit statuses: {statuses})")
+            kind = UsageError if set(nodes.statuses.values()) == {Status.USAGE} else SlurmflashError
+            raise kind(f"all nodes ended before there was a verdict (exit statuses: {statuses})")
         verdict = decode(Verdict, data, store.url(key))
         _join(nodes, {name for name in names if not verdict.nodes[name].absent})
         return verdict
@@ -147,6 +155,7 @@ if __name__ == "__main__":  # a node that `_supervise` has started; in a job ste
     try:
         _take_part(_config, _orders, _name)
     except SlurmflashError as _error:
-        sys.exit(f"slurmflash: error on {_name}: {_error}")
+        print(f"slurmflash: error on {_name}: {_error}", file=sys.stderr)
+        sys.exit(Status.USAGE if isinstance(_error, UsageError) else Status.FAILED)
     except KeyboardInterrupt:
         sys.exit(Status.STOPPED)

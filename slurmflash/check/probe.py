@@ -20,6 +20,8 @@ from slurmflash.check import plugins
 from slurmflash.check.accelerators import Cpu
 from slurmflash.check.measure import Device, WrongResult
 from slurmflash.check.records import Fault, Hardware, Reading
+from slurmflash.proc.exits import describe_exit
+from slurmflash.proc.tcp_store import serve_on
 from slurmflash.store import open_store
 from slurmflash.store.records import printable
 
@@ -52,11 +54,7 @@ class Server:
 
     def listen(self, address: str) -> Reading:
         if not self._store:
-            listener = socket.create_server((address, 0))  # torch would listen on every interface
-            port = listener.getsockname()[1]
-            self._store = dist.TCPStore(
-                address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-            )
+            self._store = serve_on(socket.create_server((address, 0)))
         return Reading(port=self._store.port)
 
     def link(self, rank: int, address: str, port: int, on_cpu: bool, number: int, timeout: float) -> Reading:
@@ -98,7 +96,7 @@ class Server:
             status = subprocess.call(command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             output.seek(max(0, output.tell() - 4096))
             last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return _faulty("raised", f"exit status {status}" + (f": {last}" if last else "")) if status else Reading()
+        return _faulty("raised", describe_exit(status) + (f": {last}" if last else "")) if status else Reading()
 
     def function(self, target: str) -> Reading:
         plugins.load(target)()

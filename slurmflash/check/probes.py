@@ -12,7 +12,7 @@ import msgspec
 
 from slurmflash.check.records import Fault, Reading
 from slurmflash.proc.output import Pump
-from slurmflash.proc.spawner import Spawner
+from slurmflash.proc.spawner import PARENT, Spawner
 from slurmflash.store.records import printable
 
 _LOOK_S = 0.05
@@ -44,6 +44,8 @@ class Probe:
             return msgspec.json.decode(line, type=Reading)
         if not dead:
             return None
+        if self.child.orphaned:
+            return Reading(fault=Fault("died", f"{PARENT} failed: {self.child.summary}"))
         last = "" if self.child.details else self._output.tail(0.2).strip().rpartition("\n")[2][-200:]
         text = f"the probe crashed: {self.child.summary or 'exit status 0'}" + (f", after: {last}" if last else "")
         return Reading(fault=Fault("died", printable(text)))
@@ -103,7 +105,7 @@ class Probes:
         while self._running:
             self._running.popitem()[1].close()
         deadline = time.monotonic() + _EXIT_S
-        while self._spawner.alive and any(probe.child.pid and probe.child.status is None for probe in self._all):
+        while not self._spawner.closed and any(probe.child.pid and probe.child.status is None for probe in self._all):
             if time.monotonic() > deadline:
                 return
             time.sleep(0.005)

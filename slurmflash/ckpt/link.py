@@ -23,6 +23,7 @@ from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, PeerError
 from slurmflash.net import address, wire
 from slurmflash.net.client import Client
+from slurmflash.proc.exits import describe_exit
 from slurmflash.snapshot.home import digest, home_path
 from slurmflash.snapshot.model import Node, World, name_ranks
 from slurmflash.snapshot.peers import QUICK_S
@@ -189,5 +190,10 @@ def _attach(settings: Ckpt, token: str, own_address: str) -> tuple[Client, str, 
                 saver = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True
                 )
-                threading.Thread(target=saver.wait, name="saver", daemon=True).start()
+                threading.Thread(target=_report_death, args=(saver, name), name="saver", daemon=True).start()
             time.sleep(0.02)
+
+
+def _report_death(saver: "subprocess.Popen[bytes]", host: str) -> None:
+    if status := saver.wait():
+        os.write(2, f"[slurmflash] the saver process on {host} died: {describe_exit(status)}\n".encode())

@@ -10,6 +10,7 @@ import subprocess
 
 from slurmflash.bundled import module_command
 from slurmflash.errors import UsageError
+from slurmflash.proc.exits import describe_exit
 
 _TIMEOUT_S = 300
 _THE_AGENTS = re.compile(r"MASTER_\w+|OMP_NUM_THREADS|KMP_\w+|PYTHONPATH")
@@ -24,6 +25,8 @@ def variables(file: str) -> dict[str, str]:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         raise UsageError(f"{what}: Accelerate has not read it within {_TIMEOUT_S} s") from None
+    if done.returncode < 0:
+        raise UsageError(f"{what}: the process that reads it with Accelerate was {describe_exit(done.returncode)}")
     if done.returncode:
         raise UsageError(f"{what}: {done.stderr.strip().rpartition(os.linesep)[2] or 'Accelerate crashed on it'}")
     return dict(json.loads(done.stdout.splitlines()[-1]))

@@ -106,12 +106,21 @@ class Parent:
                 status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
                 if line := self._standbys.pop(ended.si_pid, None):
                     line.close()
+                    self.tell(event="standby_died", status=status)
                 if ended.si_pid in self._children:
                     self.tell(id=self._children.pop(ended.si_pid), event="exited", status=status, time=time.time())
 
     def _fork(self, job: dict[str, Any], descriptors: list[int]) -> bool:
         """True in a warm child."""
-        if pid := self._bear():
+        try:
+            pid = self._bear()
+        except OSError as error:
+            summary = f"could not be started: {error.strerror} (too little memory, or too many processes)"
+            self.tell(id=job["id"], event="exited", status=1, time=time.time(), summary=summary)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            return False
+        if pid:
             self._started(pid, job, descriptors)
             return False
         return self._take_up(job, descriptors)
@@ -195,6 +204,8 @@ class Parent:
         signal.set_wakeup_fd(-1)
         for number in (*_IGNORED, signal.SIGCHLD):
             signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        for number in _IGNORED if job["kind"] == "store" else ():
+            signal.signal(number, signal.SIG_IGN)  # these are for the workers, which need the store to the last
         output, *listener = descriptors
         os.dup2(output, 1)
         os.dup2(output, 2)

@@ -23,10 +23,10 @@ _DETAILS = 16_000
 def run(job: dict[str, Any], control: socket.socket) -> None:
     """Returns or raises SystemExit, so that the interpreter ends as it would after the script."""
     kind, target, args = job["kind"], job["target"], job["args"]
-    if kind == "store":
-        _serve_store(job["listener"])
     pid = os.getpid()
     try:
+        if kind == "store":
+            _serve_store(job["listener"])
         if module := os.environ.pop(ATTACH, ""):
             importlib.import_module(module).attach()
         run_as_main(kind, target, args)
@@ -98,13 +98,9 @@ def run_as_main(kind: str, target: str, args: list[str]) -> None:
 def _serve_store(listener: int) -> None:
     """torch's key-value store, as torchrun's agent hosts it. The socket has been listening since the
     rendezvous, so no rank ever finds the port closed and backs off."""
-    from torch.distributed import TCPStore
+    from slurmflash.proc.tcp_store import serve_on
 
-    with socket.socket(fileno=os.dup(listener)) as listening:
-        host, port = listening.getsockname()
-    _replaced.append(TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener))
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2):  # workers may outlive these
-        signal.signal(number, signal.SIG_IGN)
+    _replaced.append(serve_on(socket.socket(fileno=listener)))
     while True:
         signal.pause()
 

@@ -15,9 +15,11 @@ from typing import Any
 
 from slurmflash.bundled import module_command
 from slurmflash.proc import LONGEST_MESSAGE
+from slurmflash.proc.exits import describe_exit
 
 _TITLE_ROOM = " " * 400  # a process title can only be as long as the arguments that it replaces
 _EXIT_S = 5
+PARENT = "the parent process of the workers"
 
 
 @dataclass
@@ -30,10 +32,14 @@ class Child:
     summary: str = ""  # of a failure
     details: str = ""
     usage_error: bool = False  # it refused its arguments or settings
+    orphaned: bool = False  # it failed only because its parent did, which `summary` then describes
 
 
 class Spawner:
-    """Calls `changed`, from a thread of its own, when a child has started, failed or exited."""
+    """Calls `changed`, from a thread of its own, when a child has started, failed or exited.
+
+    If the parent dies, its children die with it, and the next `spawn` starts a new parent.
+    """
 
     def __init__(
         self,
@@ -45,46 +51,42 @@ class Spawner:
         warn: Callable[[str], None],
         changed: Callable[[], None],
     ) -> None:
-        self.alive = True
-        self._ready = False
+        self.closed = False
+        self._environment = environment
+        self._options = {"warm": warm, "preload": list(preload), "script": script}
         self._warn = warn
         self._changed = changed
         self._ids = itertools.count()
         self._children: dict[int, Child] = {}
         self._lock = threading.Lock()
-        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
-            self._process = subprocess.Popen(
-                [*module_command("slurmflash.proc.parent"), str(theirs.fileno()), _TITLE_ROOM],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-        self._send({"warm": warm, "preload": list(preload), "script": script})
-        threading.Thread(target=self._listen, name="spawner", daemon=True).start()
-        threading.Thread(target=self._watch, name="spawner-exit", daemon=True).start()
+        self._start_parent()
 
     def spawn(self, job: Mapping[str, Any], listener: socket.socket | None = None) -> Child:
         """`job` has the kind, target and args of a command, its `env` and a `title`."""
         read, write = os.pipe()
         child = Child(next(self._ids), read)
         with self._lock:
-            if self.alive:
-                self._children[child.id] = child
+            if self._death and not self.closed:
+                self._start_parent()
+            if self._death:
+                _orphan(child, self._death)
             else:
-                _orphan(child)
-        self._send({**job, "id": child.id}, [write, *([listener.fileno()] if listener else [])])
+                self._children[child.id] = child
+            control = self._control
+        _send(control, {**job, "id": child.id}, [write, *([listener.fileno()] if listener else [])])
         os.close(write)
         return child
 
     def signal(self, children: Iterable[Child], number: int) -> None:
         """SIGKILL goes to each child's whole process group."""
-        self._send({"signal": number, "ids": [child.id for child in children]})
+        _send(self._control, {"signal": number, "ids": [child.id for child in children]})
 
     def close(self) -> None:
         """Ends the parent and all its descendants."""
-        self.alive = False
+        with self._lock:
+            self.closed = True
+            if self._death:
+                return
         with contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_RDWR)
         try:
@@ -92,13 +94,28 @@ class Spawner:
         except subprocess.TimeoutExpired:
             self._process.kill()
 
-    def _send(self, message: Mapping[str, Any], descriptors: Sequence[int] = ()) -> None:
-        with contextlib.suppress(ConnectionError):  # `_watch` deals with the parent's death
-            socket.send_fds(self._control, [json.dumps(message).encode()], descriptors)
+    def _start_parent(self) -> None:
+        self._ready, self._death = False, ""
+        self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        try:
+            with theirs:
+                self._process = subprocess.Popen(
+                    [*module_command("slurmflash.proc.parent"), str(theirs.fileno()), _TITLE_ROOM],
+                    env=self._environment,
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+        except OSError as error:
+            self._death = f"could not be started: {error}"
+            return
+        _send(self._control, self._options)
+        threading.Thread(target=self._listen, args=(self._control,), name="spawner", daemon=True).start()
+        threading.Thread(target=self._watch, name="spawner-exit", daemon=True).start()
 
-    def _listen(self) -> None:
+    def _listen(self, control: socket.socket) -> None:
         with contextlib.suppress(OSError):
-            while data := self._control.recv(LONGEST_MESSAGE):
+            while data := control.recv(LONGEST_MESSAGE):
                 with self._lock:
                     self._note(json.loads(data))
                 self._changed()
@@ -108,12 +125,14 @@ class Spawner:
             self._ready = True
             if message["why_cold"]:
                 self._warn(f"workers start cold, so restarts are slower: {message['why_cold']}")
+        elif message["event"] == "standby_died":
+            self._warn(f"a worker that was forked for the next start died: {describe_exit(message['status'])}")
         elif child := self._children.get(message["id"]):
             if message["event"] == "started":
                 child.pid = message["pid"]
                 return
             if (status := message["status"]) and child.failed_at is None:
-                child.summary = message.get("summary") or _describe(status)
+                child.summary = message.get("summary") or describe_exit(status)
                 child.details = message.get("details", "")
                 child.usage_error = message.get("usage", False)
                 child.failed_at = message["time"]
@@ -122,26 +141,29 @@ class Spawner:
                 del self._children[child.id]
 
     def _watch(self) -> None:
-        self._process.wait()
+        status = self._process.wait()
         with self._lock:
-            self.alive = False
+            self._death = describe_exit(status)
+            if self._options["warm"] and not self._ready:
+                self._options["warm"] = False  # or an import that crashes would do so at every start
+                self._death += ", while it imported torch and worker.preload; workers now start cold"
+            if not self.closed:
+                self._warn(f"{PARENT} died: {self._death}")
             while self._children:
                 _, child = self._children.popitem()
                 if child.pid:
                     with contextlib.suppress(OSError):  # the child died with its parent, but not its group
                         os.killpg(child.pid, signal.SIGKILL)
-                _orphan(child)
+                _orphan(child, self._death)
         self._changed()
 
 
-def _orphan(child: Child) -> None:
+def _send(control: socket.socket, message: Mapping[str, Any], descriptors: Sequence[int] = ()) -> None:
+    with contextlib.suppress(ConnectionError):  # `_watch` deals with the parent's death
+        socket.send_fds(control, [json.dumps(message).encode()], descriptors)
+
+
+def _orphan(child: Child, how: str) -> None:
     if child.failed_at is None:
-        child.summary, child.failed_at = "the parent process of the workers died", time.time()
+        child.orphaned, child.summary, child.failed_at = True, how, time.time()
     child.status = -signal.SIGKILL
-
-
-def _describe(status: int) -> str:
-    if status > 0:
-        return f"exit status {status}"
-    name = signal.Signals(-status).name if -status in signal.Signals.__members__.values() else f"signal {-status}"
-    return f"killed by {name}" + (" (out of memory, if nobody sent it)" if name == "SIGKILL" else "")

@@ -1,6 +1,7 @@
 """Warms the parent of the workers, and judges whether forking it is safe."""
 
 import ast
+import atexit
 import contextlib
 import gc
 import importlib
@@ -21,6 +22,7 @@ _MODULES = (
     "slurmflash.ckpt.checkpointer",
     "slurmflash.ckpt.notice",
     "slurmflash.data.accumulate",
+    "slurmflash.proc.tcp_store",
     "slurmflash.watch.meter",
     "slurmflash.watch.worker",
 )
@@ -50,6 +52,7 @@ def warm_up(preload: Sequence[str], script: str) -> str:
     finally:
         gc.freeze()  # or each worker's first collection would copy every page
         gc.enable()
+        atexit.register(gc.unfreeze)  # or libraries such as triton list what they hold as leaks, in every worker
     torch = sys.modules["torch"]
     if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         return "a module in worker.preload has initialised the GPU"

@@ -94,9 +94,10 @@ class Failure(Struct, frozen=True, kw_only=True):
     details: str = ""  # the traceback, or else the last output
     log: str = ""
     secondary: bool = False  # looks like the echo of a failure elsewhere
+    helper: str = ""  # names the process that failed, if that was no worker; `rank` is then -1
 
     def __str__(self) -> str:
-        return f"rank {self.rank} on {self.node} failed: {self.summary}"
+        return f"{self.helper or f'rank {self.rank}'} on {self.node} failed: {self.summary}"
 
 
 class Cause(Struct, frozen=True, kw_only=True):

@@ -104,7 +104,7 @@ class Checking(Duty):
         config, node = self._config, self._node
         dead_after = config.rdzv.dead_after  # each has just answered the rendezvous, so none is long in coming
         roster = Roster(id=check_id, names=names, count=len(names), wait=dead_after, dead_after=dead_after)
-        check = NodeCheck(config, roster, node.me.name, node.me.address, node.spawner())
+        check = NodeCheck(config, roster, node.me.name, node.me.address, node.spawner)
         self._running, self._verdict = _Run(check, check_id, joint=bool(why), speaks=names[0] == node.me.name), None
         if why:
             text = f"checking {len(names)} node{'s' * (len(names) > 1)} {why}"

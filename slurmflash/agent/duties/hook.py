@@ -19,6 +19,7 @@ from slurmflash.agent.crew import Crew
 from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.proc.exits import describe_exit
 from slurmflash.rendezvous.records import Member, Phase, State
 from slurmflash.store.records import printable
 
@@ -111,7 +112,8 @@ class Hook(Duty):
                 return f"was killed after {self._settings.timeout:g} s (hook.timeout)"
             output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_OUTPUT))
             said = " ".join(output.read().decode(errors="replace").split())
-        return f"ended with status {status}: {said or 'no output'}" if status else ""
+        how = f"ended with status {status}" if status > 0 else f"was {describe_exit(status)}"
+        return f"{how}: {said or 'no output'}" if status else ""
 
 
 def create(job: Job, node: Node) -> Duty | None:

@@ -20,7 +20,7 @@ class SignalRelay(Duty):
         while not self._received.empty():
             number = self._received.get()
             if crew:
-                self._node.spawner().signal([worker.child for worker in crew.workers], number)
+                self._node.spawner.signal([worker.child for worker in crew.workers], number)
 
     def _receive(self, number: int) -> None:
         self._received.put(number)
