@@ -2,8 +2,10 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+# Pairs of Python and torch beside that of .venv, from the oldest to the newest. 2.8 is the first with another TCPStore.
+VERSIONS := 3.11-2.7.0 3.12-2.8.0 3.15-2.16.0
 
-.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-further test-slurm test-s3fs test-gpu soak lint bench docs
+.PHONY: help install demo test test-quick test-frameworks test-megatron-lm test-versions test-further test-slurm test-s3fs test-gpu soak lint bench docs
 help:  ## list the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 18
 
@@ -27,6 +29,7 @@ demo: install  ## train on two local nodes, kill a worker, and show the resume
 
 test: .venv/frameworks  ## the tests of CI; as root, also those on a real Slurm and NFS
 	tests/testbed/setup
+	tests/testbed/versions $(firstword $(VERSIONS))
 	$(BIN)/python -m pytest $(ARGS)
 
 test-quick: install  ## the tests that need no cluster or server, in about a minute
@@ -45,6 +48,17 @@ test-frameworks: .venv/frameworks  ## the frameworks' further cases, which take 
 test-megatron-lm: install .tools/megatron-lm/installed  ## Megatron-LM's pretrain loop, outside CI; needs micromamba
 	tests/testbed/setup
 	.tools/megatron-lm/bin/python -m pytest --frameworks tests/test_megatron_pretrain.py $(ARGS)
+
+# What depends most on torch's version: checkpoints, every parallelism, workers, the node check and hang reports.
+ON_EACH := tests/test_checkpointer.py tests/test_native.py tests/test_ckpt_in_out.py tests/test_ckpt_parallel.py \
+	tests/test_workers.py tests/test_check_jobs.py tests/test_watch.py tests/test_watch_jobs.py
+
+test-versions: install  ## the oldest and newest torch and Python, outside CI; needs micromamba and 8 GB
+	tests/testbed/setup
+	tests/testbed/versions $(VERSIONS)
+	$(BIN)/python -m pytest --versions $(ARGS)
+	for pair in $(firstword $(VERSIONS)) $(lastword $(VERSIONS)); do \
+		.tools/versions/$$pair/bin/python -m pytest -m 'not cluster' $(ON_EACH) $(ARGS) || exit; done
 
 test-further: install  ## the longer fault scenarios, for which CI has no time
 	tests/testbed/setup

@@ -35,6 +35,7 @@ os.environ |= {
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests of the CUDA paths, and only those")
     parser.addoption("--frameworks", action="store_true", help="run the frameworks' further cases, and only those")
+    parser.addoption("--versions", action="store_true", help="run the tests across versions of torch, and only those")
     parser.addoption("--further", action="store_true", help="run the other cases that CI has no time for")
     parser.addoption("--slurm", choices=RELEASES, default=RELEASES[0], help="for the tests that use one release")
 
@@ -46,7 +47,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    for name in ("gpu", "frameworks", "further"):
+    for name in ("gpu", "frameworks", "versions", "further"):
         wanted = config.getoption(f"--{name}")
         config.hook.pytest_deselected(items=[item for item in items if bool(item.get_closest_marker(name)) != wanted])
         items[:] = [item for item in items if bool(item.get_closest_marker(name)) == wanted]

@@ -119,7 +119,7 @@ def test_an_import_that_crashes_the_parent_is_named_and_bars_no_node(machine, ch
 @pytest.mark.further
 @pytest.mark.parametrize(
     ("title", "named"),
-    [("slurmflash: probe", "the probe crashed: killed by SIGKILL"), (PARENT, "workers failed: killed by SIGKILL")],
+    [("slurmflash: probe", "the probe crashed: killed by SIGKILL"), (PARENT, "workers died: killed by SIGKILL")],
     ids=["probe", "parent"],
 )
 def test_a_death_during_the_node_check_is_named_and_bars_no_node(machine, title, named):
@@ -128,7 +128,7 @@ def test_a_death_during_the_node_check_is_named_and_bars_no_node(machine, title,
     job = machine.run("check.on_start=true", once, "--", write(machine, "waits.py", WAITS))
     until((machine.folder / "begun").exists, lambda: f"the check:\n{job.console}")
     find(job, title).kill()
-    assert job.wait().find(f"passed only at the second try; at first .*{named}") and not job.find("faulty")
+    assert job.wait().find(f"warning: .*{named}") and job.find("check passed")
 
 
 @pytest.mark.further
@@ -162,3 +162,12 @@ def test_the_saver_of_a_script_without_an_agent_is_named_and_no_commit_is_lost(m
     assert job.wait(1, timeout=30).find("the saver process on .* died: killed by SIGKILL")
     again = machine.start(sys.executable, write(machine, "saves.py", SAVES.format(shm=str(machine.shm), steps=0)))
     assert int(again.wait().find(r"loaded (\d+)")[0]) >= int(job.find(r"saved (\d+)")[-1])
+
+
+@pytest.mark.further
+def test_a_process_that_cannot_be_forked_is_named(machine):
+    # Root is exempt from the limit on processes. The first fork is the parent's trial of its preloaded modules.
+    text = "import os\nfirst = [os.fork]\ndef fork():\n    if first: return first.pop()()\n"
+    write(machine, "limit.py", text + "    raise OSError(11, os.strerror(11))\nos.fork = fork")
+    job = machine.run("worker.preload=[limit]", "worker.max_restarts=0", "--", write(machine, "waits.py", WAITS))
+    assert job.wait(1).find("first error: the TCPStore process .* could not be started: Resource temporarily")

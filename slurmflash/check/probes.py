@@ -30,6 +30,7 @@ class Probe:
         self.child = spawner.spawn(job | {"env": dict(environment)})
         self._output = Pump(self.child.output, None, None)
         self._received = b""
+        self._killed = False
 
     def send(self, request: Mapping[str, Any]) -> None:
         os.write(self._requests, json.dumps(request).encode() + b"\n")
@@ -48,9 +49,12 @@ class Probe:
             return Reading(fault=Fault("died", f"{PARENT} failed: {self.child.summary}"))
         last = "" if self.child.details else self._output.tail(0.2).strip().rpartition("\n")[2][-200:]
         text = f"the probe crashed: {self.child.summary or 'exit status 0'}" + (f", after: {last}" if last else "")
+        if not self._killed:  # a second try may pass, and then the verdict would not mention it
+            self._spawner.warn(printable(f"during the node check, {text}"))
         return Reading(fault=Fault("died", printable(text)))
 
     def kill(self) -> None:
+        self._killed = True
         self._spawner.signal([self.child], signal.SIGKILL)
 
     def close(self) -> None:

@@ -54,7 +54,7 @@ class Spawner:
         self.closed = False
         self._environment = environment
         self._options = {"warm": warm, "preload": list(preload), "script": script}
-        self._warn = warn
+        self.warn = warn
         self._changed = changed
         self._ids = itertools.count()
         self._children: dict[int, Child] = {}
@@ -124,9 +124,9 @@ class Spawner:
         if message["event"] == "ready":
             self._ready = True
             if message["why_cold"]:
-                self._warn(f"workers start cold, so restarts are slower: {message['why_cold']}")
+                self.warn(f"workers start cold, so restarts are slower: {message['why_cold']}")
         elif message["event"] == "standby_died":
-            self._warn(f"a worker that was forked for the next start died: {describe_exit(message['status'])}")
+            self.warn(f"a worker that was forked for the next start died: {describe_exit(message['status'])}")
         elif child := self._children.get(message["id"]):
             if message["event"] == "started":
                 child.pid = message["pid"]
@@ -148,7 +148,7 @@ class Spawner:
                 self._options["warm"] = False  # or an import that crashes would do so at every start
                 self._death += ", while it imported torch and worker.preload; workers now start cold"
             if not self.closed:
-                self._warn(f"{PARENT} died: {self._death}")
+                self.warn(f"{PARENT} died: {self._death}")
             while self._children:
                 _, child = self._children.popitem()
                 if child.pid:

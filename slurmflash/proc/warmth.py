@@ -52,7 +52,8 @@ def warm_up(preload: Sequence[str], script: str) -> str:
     finally:
         gc.freeze()  # or each worker's first collection would copy every page
         gc.enable()
-        atexit.register(gc.unfreeze)  # or libraries such as triton list what they hold as leaks, in every worker
+    if "triton" in sys.modules:
+        atexit.register(_unfreeze)
     torch = sys.modules["torch"]
     if torch.cuda.is_initialized() or torch.xpu.is_initialized():
         return "a module in worker.preload has initialised the GPU"
@@ -61,6 +62,15 @@ def warm_up(preload: Sequence[str], script: str) -> str:
     if preload and not _child_can_compute():
         return "a module in worker.preload has run a parallel operation or probed the GPU"
     return ""
+
+
+def _unfreeze() -> None:
+    """At exit, triton's bindings print each object that was never collected as a leak, and frozen ones never are.
+
+    Collecting them takes a second, which a restart after an uncaught exception should not wait for.
+    """
+    if not hasattr(sys, "last_value"):
+        gc.unfreeze()
 
 
 def set_before_torch(script: str) -> str:
