@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from harness import SCRIPTS
 from harness.jobs import cli
 
@@ -40,15 +41,16 @@ def test_each_kind_of_hang_is_named_and_costs_one_restart(machine):
     hangs = job.events("hang")
     assert [(hang["attempt"], hang["ranks"]) for hang in hangs] == [(n, [rank]) for n, (rank, _) in enumerate(kinds)]
     skip, loader, stop, native, late = (hang["text"] for hang in hangs)
-    assert "ranks 0, 2 on" in skip and "gloo:all_reduce" in skip and "in another collective" in skip
+    assert "ranks 0, 2 on" in skip and "in another collective" in skip
     assert "last saved step: 2 (rank 1), 1 (ranks 0, 2)" in skip
     assert "in its data loader" in loader and "in __getitem__" in loader
     assert "stopped by a signal" in stop
     assert "holds the GIL" in native and "troubled.py" in native.partition("holds the GIL")[2].splitlines()[1]
     assert "past the timeout of phase 'late'" in late
     assert len(job.find(r"failed: hang: no progress.*restart 1 of 3")) == 5
-    record = pickle.loads((machine.run_dir / "logs/attempt-0/flight-record-0").read_bytes())
-    assert record["entries"][-1]["profiling_name"] == "gloo:all_reduce"
+    if torch.__version__ >= "2.8":  # before that, gloo has no flight recorder
+        record = pickle.loads((machine.run_dir / "logs/attempt-0/flight-record-0").read_bytes())
+        assert record["entries"][-1]["profiling_name"] == "gloo:all_reduce" and "gloo:all_reduce" in skip
 
 
 def test_by_default_only_a_job_that_cannot_go_on_is_restarted(machine):
