@@ -27,6 +27,7 @@ TORCH = next(
     if requirement.name == "torch"
 )
 STEPS = 30
+OPTIONS = ["--batch=6", f"--text={EXAMPLE}"]  # the default text differs between releases of Python
 
 
 def python_of(pair):
@@ -37,7 +38,7 @@ def python_of(pair):
 
 def train(machine, python, run_dir, *settings, steps=STEPS):
     words = [f"run.dir={run_dir}", f"ckpt.shm_dir={machine.shm}", *settings, "--", EXAMPLE, f"--steps={steps}"]
-    return machine.start(python, "-m", "slurmflash", "run", *words, "--batch=6", run_dir=run_dir)
+    return machine.start(python, "-m", "slurmflash", "run", *words, *OPTIONS, run_dir=run_dir)
 
 
 def kill_and_resume(machine, python, run_dir, *settings):
