@@ -122,11 +122,13 @@ def test_a_worker_forked_ahead_is_like_any_other_unless_it_was_signalled_or_kill
         return [child for child in children if not gone(child.pid) and "next start" in " ".join(child.cmdline())]
 
     for number in (0, signal.SIGUSR1, signal.SIGKILL):
-        (ahead,) = until(waiting, "a worker to be forked ahead")
-        ahead.send_signal(number)
+        # There are two if the last script ran for over a second, as one is forked for each child.
+        ahead = [process.pid for process in until(waiting, "a worker to be forked ahead")]
+        for pid in ahead:
+            os.kill(pid, number)
         child, output = warm.run(script)
-        assert json.loads(output) == expected and (child.pid == ahead.pid) == (not number)
-        until(lambda: gone(ahead.pid), "it to end")  # noqa: B023
+        assert json.loads(output) == expected and (child.pid in ahead) == (not number)
+        until(lambda: not number or all(map(gone, ahead)), "them to end")  # noqa: B023
 
 
 @pytest.mark.slow
