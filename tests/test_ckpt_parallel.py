@@ -4,12 +4,20 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from harness import SCRIPTS
 from harness.jobs import commits
 from harness.s3proxy import S3Proxy
 
 pytestmark = pytest.mark.slow
-KINDS = ["ddp+compile", "ddp+zero", "fsdp", "fsdp+bf16", "hsdp2", "tp", "fsdp+tp", "pp+fsdp", "pp+tp"]
+HSDP = torch.__version__ >= "2.8"  # before that, torch cannot train it on CPUs
+
+
+def possible(*kinds):
+    return [kind for kind in kinds if HSDP or "hsdp" not in kind]
+
+
+KINDS = possible("ddp+compile", "ddp+zero", "fsdp", "fsdp+bf16", "hsdp2", "tp", "fsdp+tp", "pp+fsdp", "pp+tp")
 PRELOAD = (
     "worker.preload=[torch._dynamo,torch.distributed.fsdp,torch.distributed.optim,"
     "torch.distributed.tensor.parallel,torchdata.stateful_dataloader]"
@@ -52,7 +60,7 @@ def check_loads(job, pairs, ranks, sources):
 def test_each_parallelism_resumes_exactly_and_loads_on_other_sizes(machine, bucket, sizes):
     tasks = [f"{kind}={root}{kind}" for kind in KINDS for root in ("", f"s3://{bucket}/")]
     everywhere = sorted([(kind, where) for kind in KINDS for where in ("a folder", "S3")] * 4)
-    meshes = ["tp<fsdp", "fsdp<tp", "hsdp2<fsdp+tp", "fsdp+tp<pp+fsdp", "ddp<ddp+zero", "ddp+zero<fsdp"]
+    meshes = possible("tp<fsdp", "fsdp<tp", "hsdp2<fsdp+tp", "fsdp+tp<pp+fsdp", "ddp<ddp+zero", "ddp+zero<fsdp")
     first = run(machine, 2, 2, tasks + loads(*meshes))
     assert len(first.find("rank 0 on local0 failed: killed by SIGKILL")) == 1
     assert sorted(first.find(r"(\S+) resumed exactly from (?:memory|peer) for (.*)")) == everywhere
@@ -60,7 +68,7 @@ def test_each_parallelism_resumes_exactly_and_loads_on_other_sizes(machine, buck
     second = run(machine, 1, 4, tasks)
     assert sorted(second.find(r"(\S+) resumed exactly from storage for (.*)")) == everywhere
 
-    common = ["fsdp<fsdp", "tp<hsdp2", "fsdp<fsdp+tp", "ddp+zero<ddp+zero"]
+    common = possible("fsdp<fsdp", "tp<hsdp2", "fsdp<fsdp+tp", "ddp+zero<ddp+zero")
     for nodes, per_node, pairs in [
         (2, 1, [*common, "fsdp+bf16<fsdp+bf16"]),
         (1, 3, [*common, "pp<pp+tp"]),
@@ -74,6 +82,7 @@ def test_each_parallelism_resumes_exactly_and_loads_on_other_sizes(machine, buck
     assert stock.stdout.split() == KINDS, stock.stderr
 
 
+@pytest.mark.skipif(not HSDP, reason="this torch cannot train HSDP on CPUs")
 @pytest.mark.parametrize(
     ("nodes", "per_node", "kinds"),
     [(1, 8, ["hsdp2", "pp+fsdp+tp"]), pytest.param(2, 8, ["hsdp2", "hsdp4"], marks=pytest.mark.further)],

@@ -15,15 +15,6 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 WORDS, WIDTH, BATCH = 11, 7, 4  # odd, so that shards are uneven
 _meshes = {}
 
-if torch.__version__ < "2.8":  # HSDP averages its gradients, which gloo cannot do there
-
-    def all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, stock=dist.all_reduce, **options):
-        if op != dist.ReduceOp.AVG:
-            return stock(tensor, op, group, **options)
-        return stock(tensor.div_(dist.get_world_size(group)), group=group, **options)
-
-    dist.all_reduce = all_reduce
-
 
 class Model(nn.Module):
     def __init__(self, tied, hidden):
