@@ -5,13 +5,16 @@ import json
 import os
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 from harness import SLURMFLASH
 
 from slurmflash.cli.main import main
-from slurmflash.doctor import scheduler, storage
+from slurmflash.config.load import load
+from slurmflash.doctor import scheduler, storage, visit
 from slurmflash.doctor.findings import Result, race
 from slurmflash.store.folder import FolderStore
 
@@ -129,3 +132,18 @@ def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_i
     assert status == 1 and [(it["topic"], len(it["nodes"])) for it in problems] == [("ckpt.dir", 2)]
     assert "does not see what" in problems[0]["text"]
     assert cluster.leftovers() == {}
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_two_nodes_find_out_whether_they_share_the_ckpt_dir(tmp_path, shm, monkeypatch, shared):
+    allocation = SimpleNamespace(step="0", step_nodes=("a", "b"), job_id="1", requeues=0)
+    monkeypatch.setattr(storage, "_MOST_BLOCKS", 1)
+    visits, folders = [], {name: tmp_path / ("ckpt" if shared else name) for name in "ab"}
+    for name, folder in folders.items():
+        monkeypatch.setattr(visit, "node_name", lambda name=name: name)
+        settings = [f"run.dir={tmp_path}/run", f"ckpt.dir={folder}", f"ckpt.shm_dir={shm}", "agent.address=127.0.0.1"]
+        visits.append(visit.Visit(load(settings), allocation, 1 << 20, 30))
+    with ThreadPoolExecutor(2) as threads:
+        (found,) = filter(None, threads.map(visit.Visit.run, visits))
+    assert [(it.level, it.nodes) for it in found if it.topic == "ckpt.dir"] == ([] if shared else [("problem", ("b",))])
+    assert not [path for folder in folders.values() for path in folder.iterdir()]

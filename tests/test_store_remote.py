@@ -112,14 +112,15 @@ def test_two_nodes_commit_through_a_mount_each_of_one_bucket(machine, s3_server,
         own = ["unshare", "--mount", "sh", "-c", 'mount --bind "$1" "$2" && shift 2 && exec "$@"', "-"]
         settings = [f"run.dir={machine.run_dir}", f"ckpt.dir={ckpt}/c", f"ckpt.shm_dir={machine.shm}/{name}"]
         settings += ["nodes.max=2", f"agent.name={name}", "agent.address=127.0.0.1"]
-        return machine.start(*own, tmp_path / name, ckpt, *SLURMFLASH, "run", *settings, "--", EXAMPLE, "--steps=60")
+        command = [*SLURMFLASH, "run", *settings, "--", EXAMPLE, "--steps=10", "--persist-every=5"]
+        return machine.start(*own, tmp_path / name, ckpt, *command, env={"OMP_NUM_THREADS": "1"})
 
     with contextlib.ExitStack() as stack:
         for name in "ab":
             stack.enter_context(bucket_mount(s3_server, bucket, tmp_path / name, "--dir-cache-time=0s"))
         jobs = [start(name) for name in "ab"]
         assert [job.wait().events("persist_failed") for job in jobs] == [[], []]
-    assert committed_steps(f"s3://{bucket}/c")[-1] == 60 and cli("ckpt", "verify", f"s3://{bucket}/c").returncode == 0
+    assert committed_steps(f"s3://{bucket}/c")[-1] == 10 and cli("ckpt", "verify", f"s3://{bucket}/c").returncode == 0
 
 
 @pytest.mark.slow
