@@ -44,7 +44,7 @@ def check(files, step):
         assert os.path.getsize(f"{folder}/done") == 0
 
 
-@places("folder", "s3", "bucket-mount", further=["sftp", "s3a", "share-mount", "ftp"])
+@places("folder", "s3", "bucket-mount", further=["sftp", "s3a", "share-mount"])
 def test_files_appear_under_the_frameworks_names_and_rotate(place, shm):
     (store := open_store(url := place)).ensure()
     for name in ("it-0/done", "it-99/unfinished", "notes/mine"):

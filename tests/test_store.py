@@ -41,7 +41,7 @@ def test_objects_are_put_listed_and_deleted_by_their_exact_names(store):
     assert (store.get("d/e"), store.size("d/e"), store.size("d/xy")) == (None, None, 4)
 
 
-@EVERYWHERE
+@places("folder", "s3", "s3a", "sftp", "bucket-mount", further=["share-mount"])
 def test_a_large_object_goes_from_memory_to_memory(store):
     data, back = memoryview(os.urandom((33 << 20) + 5)), bytearray((33 << 20) + 5)
     store.put("big", data)

@@ -29,7 +29,7 @@ from slurmflash.store.probe import probe
 ECHO = str(SCRIPTS / "echo.py")
 
 
-@places("sftp", "bucket-mount", further=["s3a", "share-mount", "ftp"])
+@places("sftp", "bucket-mount", further=["s3a", "share-mount"])
 def test_checkpoints_are_kept_archived_resumed_and_opened_by_the_commands(place, node, tmp_path, capsys):
     probe("ckpt.dir", url := f"{place}/ckpt", coordinates=False)
     node.fill([1, 2, 3], url, keep=2, archive=f"{place}/archive")

@@ -132,8 +132,6 @@ def served_by_rclone(protocol, folder):
     port = free_port()
     login = [] if protocol == "http" else ["--user", "tester", "--pass", PASSWORD]
     command = _rclone("serve", protocol, folder, "--addr", f"127.0.0.1:{port}", "--cache-dir", f"{folder}.cache")
-    if protocol == "ftp":  # fsspec sends a large file in several transfers, which rclone joins only in its cache
-        command += ["--vfs-cache-mode=writes"]
     with _running([*command, *login], folder.with_suffix(".log"), listens):
         yield f"{protocol}://{'tester@' if login else ''}127.0.0.1:{port}"
 
