@@ -14,6 +14,9 @@ TABLE = re.findall(r"(?m)^\| `(.+?)` \| (\d.*?) \| (\d.*?) \|$", (ROOT / "docs/s
 PROBE = """
 for gpu in 0 1; do cat $MINICLUSTER_DIR/etc/gpu$gpu 2>&1 | grep -q 'not permitted' || allowed=$allowed,$gpu; done
 echo "on $SLURMFLASH_NODE local $LOCAL_RANK of $WORLD_SIZE told ${CUDA_VISIBLE_DEVICES:-none} allowed ${allowed#,}"
+group=/sys/fs/cgroup/memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)
+mib=$(awk '/hierarchical_memory_limit/ { print $2 / 2 ^ 20 }' $group/memory.stat)
+echo "may use $SLURM_CPUS_PER_TASK CPUs, $((mib / 1024)) GiB"
 """
 RUN = f"{sys.executable} -m slurmflash run"
 
@@ -39,14 +42,18 @@ def workers(job):
     return " + ".join(map(str, sorted(map(len, seen.values()), reverse=True)))
 
 
-def test_each_header_gives_one_worker_for_each_gpu(site):
+@pytest.mark.parametrize("script", ["own", pytest.param("flashrun", marks=pytest.mark.further)])
+def test_each_header_gives_one_worker_for_each_gpu(site, script):
     assert len(TABLE) >= 12
-    jobs = [(header, start(site, header, own_script=True), wanted) for header, wanted, _ in TABLE]
-    jobs += [(header, start(site, header, own_script=False), wanted) for header, _, wanted in TABLE]
+    own = script == "own"
+    jobs = [(header, start(site, header, own_script=own), cells[not own]) for header, *cells in TABLE]
     for header, job, wanted in jobs:
         assert workers(job.wait()) == wanted, f"{header}:\n{job.console}"
         first = job.console.partition("\n")[0]
         assert all(re.search(rf"with {n} a100 GPUs?, .* for {n} worker", first) for n in wanted.split(" + ")), first
+        assert set(job.find("may use (.*)")) == set(re.findall(r"\d+ CPUs, \d+ GiB", first)), (
+            f"{header}:\n{job.console}"
+        )
         assert not job.find("srun: error|will be idle"), f"{header}:\n{job.console}"
 
 

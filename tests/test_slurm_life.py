@@ -151,6 +151,31 @@ def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
     assert cluster.leftovers() == {}
 
 
+def test_a_job_finishes_without_its_batch_host(cluster, tmp_path):
+    script = ["/bin/sh", "-c", f'echo "on $SLURMFLASH_NODE"; until [ -e {tmp_path}/end ]; do sleep 0.1; done']
+    job = cluster.sbatch(cluster.folder(), "-N2 -w n1,n2", *QUICK, "nodes.min=1", "--", *script)
+    until(lambda: len(job.find(r"\] on n\d")) == 2, lambda: job.console)
+    cluster.kill("n1")
+    job.expect("the batch host is silent, so n2 looks after the job")
+    job.expect("lost n1; attempt 1: 1 rank on n2")
+    (tmp_path / "end").touch()
+    job.expect("job finished: all workers finished")
+    cluster.mend("n1")  # or Slurm would try for a minute to deliver the steps' output there
+    until(lambda: job.field("JobState") != "RUNNING", lambda: f"the nodes to be given back: {job.console}")
+    assert job.find("giving the nodes back")
+
+
+def test_a_node_that_failed_its_check_is_left_out_of_later_jobs(cluster, tmp_path):
+    hardware, where = BadHardware(tmp_path, n2="wrong"), ["--", "/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE"']
+    settings = [*QUICK, "nodes.min=1"]
+    checked = [*settings, "check.on_start=true", *hardware.settings]
+    first = cluster.sbatch(cluster.folder(), "-N2 -w n1,n2", *checked, *where, env=hardware.env).wait()
+    assert hardware.fired("n2") and first.find("n2 stays out of your jobs for 24 h")
+    second = cluster.sbatch(cluster.folder(), "-N2 -w n1,n2", *settings, *where).wait()
+    assert second.find("remembered as bad: n2") and second.find(r"\] on (n\d)") == ["n1"]
+    assert submit(cluster, "-N1", *QUICK, *where).wait().field("ExcNodeList") == "n2"
+
+
 @pytest.mark.further
 def test_jobs_go_on_end_and_requeue_without_their_batch_hosts(cluster, tmp_path):
     def start(name, options, *settings):

@@ -69,6 +69,33 @@ def test_a_worker_that_outgrows_the_memory_limit_is_named_and_restarted(site):
 
 
 @pytest.mark.further
+def test_saves_stay_within_the_memory_limit(site):
+    folder = site.folder()
+    (folder / "large.py").write_text(
+        "import torch, slurmflash\n"
+        "ckpt, state = slurmflash.Checkpointer(), {'weights': torch.ones(100 << 20)}\n"
+        "for step in range(1, 7):\n"
+        "    ckpt.save(step, state, persist=step % 2 == 0)\n"
+        "ckpt.close()\n"
+    )
+    job = site.sbatch(folder, "-N1 --mem=1500M", *QUICK, "--", "large.py").wait()  # three slots would not fit
+    assert job.find("the job's memory limit") and job.find(r"attempt (\d): ") == ["0"], job.console
+    assert committed_steps(job.run_dir)[-1] == 6
+
+
+def test_a_standby_monitor_that_dies_is_named_and_started_again(cluster):
+    job = cluster.sbatch(cluster.folder(), "-N2 -w n1,n2", *QUICK, "--", "sleep", "600")
+
+    def monitors():
+        return cluster.control("exec", "n2", "pgrep", "-f", "slurmflash.launcher.standb[y]", check=False).split()
+
+    (first,) = until(monitors, "the standby monitor")
+    cluster.control("exec", "n2", "kill", "-KILL", first)
+    job.expect("warning: the standby monitor on n2 ended .*; starting it again")
+    until(lambda: set(monitors()) - {first}, "another standby monitor")
+
+
+@pytest.mark.further
 def test_a_save_in_memory_outlives_a_whole_switch(site, tmp_path):
     gate = Gate(tmp_path / "gate", 3)
     script = [*gate.script, SCRIPTS / "counter.py", "9", "0", "99"]

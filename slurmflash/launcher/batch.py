@@ -33,7 +33,7 @@ def run(job: Job, steps: Steps, reporter: Reporter) -> int:
     monitor = AllocationMonitor(job, allocation, reporter.emit)
     monitor.start()
     supervisor = Supervisor(job, steps)
-    with _standby_monitors(job, allocation, reporter):
+    with _standby_monitors(job, allocation, reporter, supervisor):
         if allocation.batch and not job.submission:
             _advise(job, reporter)
         outcome = supervisor.run()
@@ -68,7 +68,7 @@ def _choose_nodes(monitor: AllocationMonitor) -> tuple[str, ...] | None:
 
 
 @contextlib.contextmanager
-def _standby_monitors(job: Job, allocation: Allocation, reporter: Reporter) -> Iterator[None]:
+def _standby_monitors(job: Job, allocation: Allocation, reporter: Reporter, supervisor: Supervisor) -> Iterator[None]:
     """Runs them in steps of their own, outside any container, as they need Slurm's commands."""
     host = node_name()
     nodes = [name for name in job.policy.expected[::-1] if name != host][:_STANDBYS]
@@ -94,7 +94,7 @@ def _standby_monitors(job: Job, allocation: Allocation, reporter: Reporter) -> I
                 preexec_fn=lambda: die_with_parent(signal.SIGKILL),
             )
             errors = process.communicate()[1].decode(errors="replace").strip().splitlines()
-            if not process.returncode or over.wait(2**failures):  # 0 also if its node is lost
+            if not process.returncode or over.wait(2**failures) or supervisor.signal:  # 0 also for a lost node
                 return
             then = "starting it again" if failures < CRASHES else "giving up"
             why = errors[-1] if errors else f"status {process.returncode}"

@@ -88,7 +88,7 @@ def _warnings(resources: Resources, workers: Mapping[str, int], per_node: int | 
     """`per_node` is the setting worker.per_node."""
     nodes = {name: resources.nodes[name] for name in workers}
     if idle := {name: node.gpus - workers[name] for name, node in nodes.items() if node.gpus > workers[name]}:
-        why = f"worker.per_node={per_node}" if per_node else "the workers cannot see them all"
+        why = f"worker.per_node={per_node}" if per_node else "srun's options or CUDA_VISIBLE_DEVICES hide them"
         yield f"{count(sum(idle.values()), 'GPU')} on {host_list(idle)} will be idle: {why}"
     if crowded := [name for name, node in nodes.items() if 0 < node.gpus < workers[name]]:
         yield f"worker.per_node={per_node} is more than the GPUs on {host_list(crowded)}; see sbatch --gpus-per-node"

@@ -30,7 +30,7 @@ class Resources:
     @classmethod
     def parse(cls, allocation: Allocation, shown: str) -> "Resources":
         """From `scontrol --details show job`. A node that it does not list has gone down, and is left out."""
-        cpus, found = dict(zip(allocation.nodes, allocation.cpus, strict=True)), {}
+        cpus, found = dict(zip(allocation.nodes, allocation.cpus, strict=False)), {}
         for hosts, memory, gres in _NODES.findall(shown):
             gpus = _GPUS.findall(gres)
             types, count = "/".join(kind for kind, _ in gpus if kind), sum(int(count) for _, count in gpus)
@@ -45,5 +45,5 @@ class Resources:
     def estimate(cls, allocation: Allocation, env: Mapping[str, str]) -> "Resources":
         """From the environment, which tells only of this node's GPUs."""
         gpus = int(env.get("SLURM_GPUS_ON_NODE", 0))
-        nodes = zip(allocation.nodes, allocation.cpus, strict=True)
+        nodes = zip(allocation.nodes, allocation.cpus, strict=False)
         return cls(nodes={name: NodeResources(cpus=cpus, gpus=gpus) for name, cpus in nodes})
