@@ -51,9 +51,9 @@ def test_each_header_gives_one_worker_for_each_gpu(site, script):
         assert workers(job.wait()) == wanted, f"{header}:\n{job.console}"
         first = job.console.partition("\n")[0]
         assert all(re.search(rf"with {n} a100 GPUs?, .* for {n} worker", first) for n in wanted.split(" + ")), first
-        assert set(job.find("may use (.*)")) == set(re.findall(r"\d+ CPUs, \d+ GiB", first)), (
-            f"{header}:\n{job.console}"
-        )
+        threads = 2 if "nomultithread" in header else 1  # the job then counts a core as one CPU, and its step as two
+        has = {(str(int(cpus) * threads), gib) for cpus, gib in re.findall(r"(\d+) CPUs?, (\d+) GiB", first)}
+        assert set(job.find(r"may use (\d+) CPUs, (\d+) GiB")) == has, f"{header}:\n{job.console}"
         assert not job.find("srun: error|will be idle"), f"{header}:\n{job.console}"
 
 

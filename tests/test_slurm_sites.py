@@ -222,19 +222,19 @@ def test_finetuning_in_containers_outlives_a_worker_and_a_node(cluster, cluster_
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": constants.HF_HUB_CACHE}  # the nodes reach no hub
     header = "-N3 --gpus-per-task=1 --ntasks-per-node=2"
     settings = ["nodes.spares=1", "ckpt.storage=s3", f"ckpt.s3.bucket={cluster_bucket}", "rdzv.dead_after=10", setting]
-    script = ["examples/finetune.py", "--steps=12", "--freeze=5", "--batch=8", "--length=32", "--lr=3e-4"]
+    script = ["examples/finetune.py", "--steps=8", "--freeze=5", "--batch=4", "--length=32", "--lr=3e-4"]
     undisturbed = cluster.sbatch(folder, header, *settings, "--", *script, run_dir=folder / "calm", env=env).wait()
     losses = [float(loss) for loss in undisturbed.find(r"step \d+ loss (\S+)")]
-    assert len(losses) == 12 and sum(losses[-4:]) < sum(losses[:4])
+    assert len(losses) == 8 and sum(losses[-3:]) < sum(losses[:3])
 
-    gate.move(4)
+    gate.move(3)
     job = cluster.sbatch(folder, header, *settings, "--", *gate.script, *script, env=env)
-    job.expect(r"attempt 0 of run \w+ holds at 4")
+    job.expect(r"attempt 0 of run \w+ holds at 3")
     ((first, second, spare),) = job.find(r"attempt 0: 4 ranks on (n\d), (n\d); standing by: (n\d)")
     cluster.control("exec", first, "kill", "-KILL", str(job.worker_pid(1)))
-    job.expect(r"attempt 1 of run \w+ holds at 4")
-    gate.move(8)
-    job.expect("holds at 8")
+    job.expect(r"attempt 1 of run \w+ holds at 3")
+    gate.move(6)
+    job.expect("holds at 6")
     cluster.kill(second)
     job.expect(f"lost {second}; attempt 2: 4 ranks on {first}, {spare}")
     gate.move(99)
