@@ -16,6 +16,7 @@ for gpu in 0 1; do cat $MINICLUSTER_DIR/etc/gpu$gpu 2>&1 | grep -q 'not permitte
 echo "on $SLURMFLASH_NODE local $LOCAL_RANK of $WORLD_SIZE told ${CUDA_VISIBLE_DEVICES:-none} allowed ${allowed#,}"
 group=/sys/fs/cgroup/memory$(sed -n 's/.*:memory://p' /proc/self/cgroup)
 mib=$(awk '/hierarchical_memory_limit/ { print $2 / 2 ^ 20 }' $group/memory.stat)
+[ "$SLURM_GPUS_PER_NODE" = "$LOCAL_WORLD_SIZE" ] || echo "SLURM_GPUS_PER_NODE differs"
 echo "may use $SLURM_CPUS_PER_TASK CPUs, $((mib / 1024)) GiB"
 """
 RUN = f"{sys.executable} -m slurmflash run"
@@ -54,7 +55,7 @@ def test_each_header_gives_one_worker_for_each_gpu(site, script):
         threads = 2 if "nomultithread" in header else 1  # the job then counts a core as one CPU, and its step as two
         has = {(str(int(cpus) * threads), gib) for cpus, gib in re.findall(r"(\d+) CPUs?, (\d+) GiB", first)}
         assert set(job.find(r"may use (\d+) CPUs, (\d+) GiB")) == has, f"{header}:\n{job.console}"
-        assert not job.find("srun: error|will be idle"), f"{header}:\n{job.console}"
+        assert not job.find("srun: error|will be idle|differs"), f"{header}:\n{job.console}"
 
 
 @pytest.mark.parametrize(("gpus", "wanted"), [(8, "2 + 2 + 2 + 2"), (6, "2 + 2 + 1 + 1")])

@@ -119,6 +119,13 @@ def test_a_failed_srun_is_tried_again_after_longer_and_longer_pauses(site, tmp_p
     assert second - first >= 1 and third - second >= 2
 
 
+def test_steps_whose_output_goes_elsewhere_count_as_started(cluster):
+    settings = ["rdzv.timeout=8", "slurm.srun_args=--output=%N.out"]
+    job = cluster.sbatch(cluster.folder(), "-N1 -w n1 -n3", *settings, "--", "sh", "-c", "sleep 9; echo slept").wait()
+    assert "slept" in job.output.with_name("n1.out").read_text() and not job.find("could not start")
+    assert job.find("warning: the job asked for 3 tasks, but has 2 workers")
+
+
 def test_an_srun_that_never_starts_ends_the_job(site, tmp_path):
     env = site.wrapped("srun", tmp_path / "bin", "exec sleep 600")
     job = site.sbatch(site.folder(), "-N1", *QUICK, "rdzv.timeout=2", "slurm.max_requeues=0", *WHERE, env=env)

@@ -57,6 +57,18 @@ def test_the_request_is_read_as_each_release_writes_it(line, asked):
     assert Resources.parse(Allocation.find(JOB), f"JobId=7\n   NumNodes=3 NumTasks=4\n   {line}\n").gpus_asked == asked
 
 
+def test_a_step_keeps_the_jobs_other_devices_and_yields_to_the_users_options():
+    allocation = Allocation.find(JOB)
+    shown = "\n  Nodes=n[1-3] CPU_IDs=0 Mem=0 GRES=gpu:2(IDX:0-1)\n  TresPerNode=gres/nic:4,gres/gpu:a100:2\n"
+
+    def options(*args):
+        steps = Steps(allocation, Settings(srun_args=list(args)), Resources.parse(allocation, shown), StepLayout())
+        return {word for word in steps.command(["n1"], "m") if word.startswith(("--gres", "--whole", "--mem"))}
+
+    assert options() == {"--gres=gpu:2,nic:4", "--whole", "--mem=0"}
+    assert options("--exact", "--mem-per-cpu=1G", "--gres=gpu:1") == {"--gres=gpu:1", "--mem-per-cpu=1G"}
+
+
 def test_a_step_is_told_from_the_variables_that_an_srun_shell_left():
     step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n1", "SLURMD_NODENAME": "n1", "SLURM_STEP_NUM_NODES": "1"}
     assert Allocation.find(JOB | step | {"SLURM_NNODES": "1"}).step == "0"

@@ -252,16 +252,17 @@ def test_workers_and_their_children_die_with_their_parent_and_with_the_agent(mac
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("text", "starts"),
+    ("text", "nodes", "starts"),
     [
-        ("import argparse; argparse.ArgumentParser().error('no such text')", 1),
-        ("from slurmflash.errors import UsageError; raise UsageError('no such text')", 1),
-        ("print('no such text'); raise SystemExit(2)", 2),
+        ("import argparse; argparse.ArgumentParser().error('no such text')", 1, 1),
+        ("from slurmflash.errors import UsageError; raise UsageError('no such text')", 1, 1),
+        ("print('no such text'); raise SystemExit(2)", 1, 2),
+        ("import argparse; argparse.ArgumentParser().error('no such text')", 2, 2),
     ],
-    ids=["argparse", "ours", "other"],
+    ids=["argparse", "ours", "other", "several-nodes"],
 )
-def test_a_script_that_refuses_its_arguments_is_not_restarted(machine, text, starts):
+def test_a_script_that_refuses_its_arguments_is_not_restarted(machine, text, nodes, starts):
     script = write(machine.folder, "refuses.py", text)
-    job = machine.run("worker.warm=false", "worker.max_restarts=1", "nodes.local=2", "--", script).wait(1)
-    assert len(job.find(r"attempt \d: 2 ranks")) == starts
+    job = machine.run("worker.warm=false", "worker.max_restarts=1", f"nodes.local={nodes}", "--", script).wait(1)
+    assert len(job.find(rf"attempt \d: {nodes} rank")) == starts
     assert "no such text" in job.console.partition("first error")[2]

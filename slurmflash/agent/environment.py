@@ -37,8 +37,10 @@ def common(job: Job, me: Member) -> dict[str, str]:
     interface = address.interfaces().get(me.address, "lo")
     if me.address != address.resolve(socket.gethostname()):  # which is what gloo would use
         env["GLOO_SOCKET_IFNAME"] = interface
-    if "SLURM_CPUS_ON_NODE" in os.environ:  # by which scripts size their data loaders
-        env["SLURM_CPUS_PER_TASK"] = os.environ["SLURM_CPUS_ON_NODE"]
+    # Scripts read these. A job step is started without them, as they would be requests to srun.
+    for asked, given in (("SLURM_CPUS_PER_TASK", "SLURM_CPUS_ON_NODE"), ("SLURM_GPUS_PER_NODE", "SLURM_GPUS_ON_NODE")):
+        if given in os.environ:
+            env[asked] = os.environ[given]
     env |= os.environ
     if job.command.kind == "program" and sys.prefix != "/usr":  # so that `python` in a shell script means ours
         env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env.get("PATH", os.defpath)])

@@ -30,7 +30,10 @@ from slurmflash.slurm.allocation import Allocation, node_name, user
 from slurmflash.slurm.steps import Steps
 from slurmflash.slurm.submission import Submission
 from slurmflash.snapshot.home import digest
+from slurmflash.store import is_url
 from slurmflash.store.probe import probe
+
+_MEMORY = ("SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_MEM_PER_GPU")
 
 
 def default_run_name(command: Command, allocation: Allocation | None, submission: Submission | None = None) -> str:
@@ -55,6 +58,8 @@ def plan(config: Config, command: Command, allocation: Allocation | None, submis
         names = allocation.nodes if supervised else allocation.step_nodes
         if config.agent.name and (supervised or len(names) > 1):
             raise UsageError("under Slurm each agent has its node's name; leave agent.name out")
+        if supervised:  # srun must not see these, but scripts read them
+            config.worker.env = {name: os.environ[name] for name in _MEMORY if name in os.environ} | config.worker.env
         # Agents under the user's own srun have only the step to know each other by.
         part = nonce if supervised or len(names) == 1 else allocation.step
         launch = Launch(
@@ -63,7 +68,8 @@ def plan(config: Config, command: Command, allocation: Allocation | None, submis
     else:
         names = ()
         same = config.run.job or digest("\0".join([command.name, *command.args]))
-        same += "" if "://" in config.run.dir else f"-{os.getuid()}"  # another user's agents are another job
+        if not (config.run.job or is_url(config.run.dir)):  # another user's agents are another job
+            same += f"-{digest(user())}"
         owner = f"the job `{command}` of {user()}, started on {socket.gethostname()}"
         launch = Launch(id=f"hosts-{same}", owner=owner.encode(errors="replace").decode(), reusable=True)
 

@@ -24,10 +24,15 @@ def review_steps(job: Job, steps: Steps, warn: Callable[[str], None]) -> str:
             f"{layout.reason}, so {layout.nodes_per_step} nodes share a job step. A node that reboots before Slurm "
             "has marked it down then ends the agents of its whole step, which are started again"
         )
+    if steps.user_chooses_gpus:
+        warn("slurm.srun_args decides which of the job's GPUs get a worker, so there may be fewer, and idle GPUs")
     workers = {
         name: environment.count_workers(config, {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(node.gpus)))})
         for name, node in nodes.items()
     }
+    tasks, total = int(os.environ.get("SLURM_NTASKS", 0)), sum(workers.values())
+    if tasks > total and not config.worker.per_node:
+        warn(f"the job asked for {tasks} tasks, but has {count(total, 'worker')}; see sbatch -N and worker.per_node")
     return _review(job, steps.allocation.label, steps.resources, workers, warn)
 
 

@@ -36,6 +36,7 @@ class Supervisor:
         self._agents = Runner("slurmflash.agent", job.policy.expected, steps, os.environ | job.to_environment(), say)
         self._store = open_store(job.config.run.dir, retry_for=0, request_timeout=10)
         self._stop: Outcome | None = None
+        self._confirmed: State | None = None
         self._look_now = threading.Event()
 
     def run(self) -> Outcome:
@@ -51,7 +52,7 @@ class Supervisor:
             self._reap()
             if self.signal and not self._stop:
                 self._halt(Outcome(status=Status.STOPPED, text=f"received {self.signal}", signalled=True))
-            if not self._agents.started and (self._stop or time.monotonic() > began + policy.timeout):
+            if not (self._agents.started or self.state) and (self._stop or time.monotonic() > began + policy.timeout):
                 text = f"srun has started no job step within {policy.timeout:g} s (rdzv.timeout)"
                 self._stop = self._stop or Outcome(status=Status.FAILED, text=text, resumable=True)
                 break
@@ -75,6 +76,9 @@ class Supervisor:
 
     def _reap(self) -> None:
         agents, before = self._agents, len(self._agents.statuses)
+        if (state := self.state) and state is not self._confirmed:
+            agents.confirm({member.name for member in (*state.members, *state.spares)})
+            self._confirmed = state
         agents.poll(start=not (self.signal or self._stop or (self.state and self.state.outcome)))
         if len(agents.statuses) == before:
             return

@@ -26,6 +26,7 @@ class NodeResources:
 class Resources:
     nodes: Mapping[str, NodeResources]  # in Slurm's order
     gpus_asked: int = 0  # in all; with --exclusive, a job may get more
+    other_gres: tuple[str, ...] = ()  # what it asked for on each node beside GPUs, such as nic:4
 
     @classmethod
     def parse(cls, allocation: Allocation, shown: str) -> "Resources":
@@ -39,7 +40,15 @@ class Resources:
         tasks = re.search(r"\sNumTasks=(\d+)", shown)
         times = {"Job": 1, "Node": len(cpus), "Task": int(tasks[1]) if tasks else 1}
         asked = max((int(count or 1) * times[per] for per, count in _REQUEST.findall(shown)), default=0)
-        return cls(nodes={name: found[name] for name in cpus if name in found}, gpus_asked=asked)
+        per_node = re.search(r"^\s+TresPerNode=(\S+)", shown, re.MULTILINE)
+        requests = [
+            re.sub("^gres[:/]", "", word).replace("=", ":") for word in (per_node[1].split(",") if per_node else ())
+        ]
+        return cls(
+            nodes={name: found[name] for name in cpus if name in found},
+            gpus_asked=asked,
+            other_gres=tuple(word for word in requests if word.partition(":")[0] != "gpu"),
+        )
 
     @classmethod
     def estimate(cls, allocation: Allocation, env: Mapping[str, str]) -> "Resources":

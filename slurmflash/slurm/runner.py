@@ -9,7 +9,7 @@ import os
 import resource
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from slurmflash.bundled import module_command
@@ -73,6 +73,12 @@ class Runner:
                 self._tasks.remove(task)
             elif not task.process and time.monotonic() >= max(task.due, self._next_start):
                 self._start(task)
+
+    def confirm(self, names: Collection[str]) -> None:
+        """These are known to run, although their steps may send their output elsewhere than to us."""
+        for task in self._tasks:
+            if task.process and not set(task.nodes).isdisjoint(names):
+                self._note_start(task)
 
     def send_signal(self, number: int) -> None:
         """srun passes SIGUSR1 and SIGUSR2 on, but answers SIGTERM by killing its tasks."""
@@ -138,8 +144,7 @@ class Runner:
         now, names = time.monotonic(), ", ".join(task.nodes)
         task.process = task.output = None
         task.failures = 1 if task.started and now - task.since > HEALTHY_S else task.failures + 1
-        # With status 2, srun says that there is no such program.
-        failed = status not in tuple(Status) if task.started else status != Status.USAGE
+        failed = status not in tuple(Status) or (status == Status.FAILED and not task.started)
         if failed and start and (restart or not task.started):
             pause = _FIRST_PAUSE_S * 2 ** (task.failures - 1) if self._steps else 0
             what = f"the agent on {names} died" if task.started else f"srun could not start a step on {names}"

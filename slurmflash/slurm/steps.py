@@ -22,6 +22,9 @@ _NOT_FOR_STEPS = re.compile(
     r"SRUN_CPUS_PER_TASK|SLURM_(NTASKS.*|NPROCS|GPUS|GPUS_PER_.*|GPU_BIND|GRES|TRES_.*|CPUS_PER_.*|CPU_BIND.*|MEM_.*"
     r"|DISTRIBUTION|EXACT|EXCLUSIVE|LABELIO|PTY_.*|STEP_.*|STEPID|STD(IN|OUT|ERR)MODE|NETWORK)"
 )
+# Options that srun refuses beside some of the user's. --cpus-per-task would do for --whole, but not under
+# --hint=nomultithread, where a job and its steps count CPUs differently.
+_DEFAULTS = {"--whole": ("--exact", "--cpus-per-", "-c"), "--mem=0": ("--mem-per-",)}
 _TRIES = 3
 
 
@@ -61,6 +64,10 @@ class Steps:
             )
         return cls(allocation, settings, resources, layout)
 
+    @property
+    def user_chooses_gpus(self) -> bool:
+        return any(word.startswith(("--gpus", "--gres", "-G")) for word in self.settings.srun_args)
+
     def groups(self, names: Sequence[str]) -> list[tuple[str, ...]]:
         """The nodes of each step, less those that had already gone down."""
         size, names = self.layout.nodes_per_step, [name for name in names if name in self.resources.nodes]
@@ -80,10 +87,11 @@ class Steps:
         steps of the later nodes. Slurm 22.05 also holds the count against the job's other nodes, unless excluded.
         """
         count = self.resources.nodes[nodes[0]].gpus
-        if not count or any(word.startswith(("--gpus", "--gres=", "-G")) for word in self.settings.srun_args):
+        if not count or self.user_chooses_gpus:
             return []
         smaller = [name for name, node in self.resources.nodes.items() if node.gpus < count]
-        return [f"--gres=gpu:{count}", *([f"--exclude={','.join(smaller)}"] if smaller else [])]
+        gres = ",".join([f"gpu:{count}", *self.resources.other_gres])  # a step that names any inherits none
+        return [f"--gres={gres}", *([f"--exclude={','.join(smaller)}"] if smaller else [])]
 
 
 def find_resources(allocation: Allocation, settings: Settings, warn: Callable[[str], None]) -> Resources:
@@ -107,9 +115,8 @@ def srun(nodes: Sequence[str], *options: str) -> list[str]:
         f"--ntasks={len(nodes)}",
         "--ntasks-per-node=1",
         f"--nodelist={','.join(nodes)}",
-        "--whole",  # and not --cpus-per-task, which counts otherwise under --hint=nomultithread
+        *(ours for ours, rivals in _DEFAULTS.items() if not any(word.startswith(rivals) for word in options)),
         "--cpu-bind=none",
-        "--mem=0",
         "--overlap",
         *(["--no-kill", "--kill-on-bad-exit=0", "--wait=0"] if len(nodes) > 1 else []),
         "--export=ALL",

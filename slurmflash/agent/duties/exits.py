@@ -25,14 +25,14 @@ class Exits(Duty):
 
     def poll(self, state: State, crew: Crew | None) -> Wish | None:
         self._crew = crew or self._crew  # a worker may exit just as its crew is dismissed
-        first = self._crew and self._crew.attempt == state.first_attempt
+        first = self._crew and state.restarts == 0 and len(state.members) == 1
         for worker in self._crew.workers if self._crew and not self._wish else ():
             if not (failure := worker.failure):
                 continue
             if failure.summary in self._fatal:
                 text = f"{failure}, which is in worker.fatal_exit_codes"
             elif worker.child.usage_error and first:
-                # Later on, the same arguments have worked before, so the fault may be a node's.
+                # Later on, or on one node of several, the fault may be that node's, such as a stale mount.
                 text = f"{failure}; the script refused its arguments, so it is not restarted"
             else:
                 continue
