@@ -151,7 +151,7 @@ def test_nodes_share_steps_where_srun_has_few_ports(release, tmp_path, loss):
     cluster = Cluster(6, "--cgroups", release=release, conf="SrunPortRange=61000-61019")  # 8 sruns would need 32
     try:
         gate = Gate(tmp_path / "gate", 3)
-        words = ["nodes.min=5", "--", *gate.script, SCRIPTS / "counter.py", "9", "0", "99"]
+        words = [f"nodes.min={5 if loss == 'down' else 6}", "--", *gate.script, SCRIPTS / "counter.py", "9", "0", "99"]
         job = cluster.sbatch(cluster.folder(), "-N6", *QUICK, *(WHERE if loss == "none" else words))
         job.expect("attempt 0: 6 ranks")
         if loss != "none":
