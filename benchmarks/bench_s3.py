@@ -43,7 +43,7 @@ def watch_savers(peak: list[int], done: threading.Event) -> None:
     while not done.wait(0.1):
         for child in psutil.Process().children():
             with contextlib.suppress(psutil.Error):
-                if "slurmflash.snapshot.saver" in " ".join(child.cmdline()):
+                if "slurmflash.snapshot.server.saver" in " ".join(child.cmdline()):
                     peak[0] = max(peak[0], (memory := child.memory_info()).rss - memory.shared)
 
 

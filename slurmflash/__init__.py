@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from slurmflash.ckpt.checkpointer import Checkpointer as Checkpointer
     from slurmflash.ckpt.checkpointer import Resumed as Resumed
     from slurmflash.ckpt.notice import should_stop as should_stop
-    from slurmflash.ckpt.objects import replicated as replicated
+    from slurmflash.ckpt.state.objects import replicated as replicated
     from slurmflash.data.accumulate import accumulate as accumulate
     from slurmflash.data.sampler import ElasticSampler as ElasticSampler
     from slurmflash.errors import CheckpointError as CheckpointError
@@ -22,7 +22,7 @@ _EXPORTS = {
     "Checkpointer": "ckpt.checkpointer",
     "Resumed": "ckpt.checkpointer",
     "should_stop": "ckpt.notice",
-    "replicated": "ckpt.objects",
+    "replicated": "ckpt.state.objects",
     "accumulate": "data.accumulate",
     "ElasticSampler": "data.sampler",
     "phase": "progress",

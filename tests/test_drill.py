@@ -10,9 +10,9 @@ import torch
 from harness import EXAMPLE, SLURMFLASH
 from harness.faults import small_example
 
-from slurmflash.ckpt.documents import torch_file
 from slurmflash.ckpt.native import NativeCheckpointer
-from slurmflash.ckpt.writer import Wanted
+from slurmflash.ckpt.save.writer import Wanted
+from slurmflash.ckpt.state.documents import torch_file
 from slurmflash.cli.main import main
 from slurmflash.drill import telling
 from slurmflash.drill.compare import differences, fingerprints

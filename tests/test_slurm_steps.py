@@ -16,8 +16,8 @@ from slurmflash.slurm.resources import NodeResources, Resources
 from slurmflash.slurm.runner import Runner
 from slurmflash.slurm.site import StepLayout, step_layout
 from slurmflash.slurm.steps import Steps, step_environment
-from slurmflash.snapshot import plan
-from slurmflash.snapshot.model import Node
+from slurmflash.snapshot.coordinator import plan
+from slurmflash.snapshot.format.model import Node
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", "SLURM_JOB_CPUS_PER_NODE": "8(x2),4"}
 

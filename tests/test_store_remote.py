@@ -13,7 +13,7 @@ import torch
 from fsspec.registry import _registry
 from harness import EXAMPLE, SCRIPTS, SLURMFLASH, unavailable, until
 from harness.jobs import cli, committed_steps
-from harness.keeper import node, numbered  # noqa: F401
+from harness.nodes import node, numbered  # noqa: F401
 from harness.remotes import PASSWORD, bucket_mount, log_in, places, served_by_rclone
 
 from slurmflash.cli.main import main

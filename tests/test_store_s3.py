@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import botocore.session
 import pytest
-from harness.keeper import node, numbered  # noqa: F401
+from harness.nodes import node, numbered  # noqa: F401
 from harness.s3proxy import DirectoryBucket, ignores_conditions, proxy, refuses_conditions  # noqa: F401
 
 from slurmflash.cli.main import main

@@ -11,7 +11,7 @@ from typing import TypeVar
 from slurmflash.errors import DamagedError, StoreDenied, StoreError
 from slurmflash.rendezvous.driver import newest_state
 from slurmflash.rendezvous.records import Launch, Phase
-from slurmflash.snapshot.home import digest
+from slurmflash.snapshot.memory.home import digest
 from slurmflash.store import Store
 from slurmflash.store.folder import FolderStore
 from slurmflash.store.records import Record, decode, encode

@@ -9,7 +9,7 @@ from pathlib import Path
 from slurmflash.config.schema import Config
 from slurmflash.errors import StoreError, UsageError
 from slurmflash.proc.output import Sink
-from slurmflash.snapshot.home import digest
+from slurmflash.snapshot.memory.home import digest
 from slurmflash.store import Store, access, is_url
 
 _LARGEST_UPLOAD = 64 << 20

@@ -22,12 +22,12 @@ from slurmflash.proc.torch_version import require_torch
 from slurmflash.rendezvous.driver import Bell
 from slurmflash.rendezvous.records import Member, State
 from slurmflash.slurm.allocation import switches
-from slurmflash.snapshot.home import Home, home_path
-from slurmflash.snapshot.keeper import Keeper
-from slurmflash.snapshot.model import Node as KeeperNode
-from slurmflash.snapshot.model import World
-from slurmflash.snapshot.peer_service import PeerService
-from slurmflash.snapshot.worker_service import WorkerService
+from slurmflash.snapshot.format.model import Node as KeeperNode
+from slurmflash.snapshot.format.model import World
+from slurmflash.snapshot.memory.home import Home, home_path
+from slurmflash.snapshot.server.checkpoint_server import Keeper
+from slurmflash.snapshot.server.peer_service import PeerService
+from slurmflash.snapshot.server.worker_service import WorkerService
 from slurmflash.store import open_store
 
 _CLOSE_S = 5

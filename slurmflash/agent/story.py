@@ -6,7 +6,7 @@ from slurmflash.agent.job import Job
 from slurmflash.errors import Status
 from slurmflash.rendezvous.driver import newest_state
 from slurmflash.rendezvous.records import Outcome, Phase, State
-from slurmflash.snapshot import catalog
+from slurmflash.snapshot.storage import catalog
 from slurmflash.store import open_store
 
 _NAMED = 8

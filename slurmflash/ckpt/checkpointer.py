@@ -11,18 +11,19 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from slurmflash import progress
-from slurmflash.ckpt import generators, link, memory
-from slurmflash.ckpt.hooks import StepHooks
-from slurmflash.ckpt.reader import Reader
-from slurmflash.ckpt.restore import Restore
-from slurmflash.ckpt.saved import Saved
+from slurmflash.ckpt import link, memory
+from slurmflash.ckpt.load.reader import Reader
+from slurmflash.ckpt.load.restore import Restore
+from slurmflash.ckpt.load.saved import Saved
+from slurmflash.ckpt.save.writer import Wanted, Writer, park
 from slurmflash.ckpt.session import Session
 from slurmflash.ckpt.settings import check_pin, settings_for, target
-from slurmflash.ckpt.walk import Walk
-from slurmflash.ckpt.writer import Wanted, Writer, park
+from slurmflash.ckpt.state import generators
+from slurmflash.ckpt.state.hooks import StepHooks
+from slurmflash.ckpt.state.walk import Walk
 from slurmflash.errors import CheckpointError, StateError, UsageError
-from slurmflash.snapshot.model import About, Rewind
-from slurmflash.snapshot.peers import QUICK_S
+from slurmflash.snapshot.format.model import About, Rewind
+from slurmflash.snapshot.server.peers import QUICK_S
 from slurmflash.store.records import printable
 
 
@@ -104,7 +105,7 @@ class Checkpointer:
         skip, init_skip = ({keys} if isinstance(keys, str) else set(keys) for keys in (skip, init_skip))
         done = self._load(state, None if step is None else Rewind("read", target("step", step)), skip, strict)
         if done is None and init_from is not None:
-            from slurmflash.ckpt import initial  # most starts do without it
+            from slurmflash.ckpt.convert import initial  # most starts do without it
 
             path, retry_for = os.fspath(init_from), self._settings.retry_for
             with progress.phase("checkpoint", self._settings.timeout):

@@ -24,9 +24,9 @@ from slurmflash.errors import CheckpointError, PeerError
 from slurmflash.net import address, wire
 from slurmflash.net.client import Client
 from slurmflash.proc.exits import describe_exit
-from slurmflash.snapshot.home import digest, home_path
-from slurmflash.snapshot.model import Node, World, name_ranks
-from slurmflash.snapshot.peers import QUICK_S
+from slurmflash.snapshot.format.model import Node, World, name_ranks
+from slurmflash.snapshot.memory.home import digest, home_path
+from slurmflash.snapshot.server.peers import QUICK_S
 
 _SAVER_START_S = 60
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()
@@ -186,7 +186,7 @@ def _attach(settings: Ckpt, token: str, own_address: str) -> tuple[Client, str, 
                 why = f"it exited with status {status}" if status else f"after {_SAVER_START_S} s, {error}"
                 raise CheckpointError(f"the saver process for {home} did not start: {why}") from None
             if status == 0:
-                command = [*module_command("slurmflash.snapshot.saver"), str(home), name]
+                command = [*module_command("slurmflash.snapshot.server.saver"), str(home), name]
                 saver = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, start_new_session=True
                 )

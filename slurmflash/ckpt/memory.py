@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
-from slurmflash.snapshot import pages
+from slurmflash.snapshot.memory import pages
 
 
 class Mapped:

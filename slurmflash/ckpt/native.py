@@ -13,18 +13,18 @@ from typing import Any
 
 from slurmflash import progress
 from slurmflash.ckpt.checkpointer import Checkpointer, Resumed
-from slurmflash.ckpt.documents import Document
-from slurmflash.ckpt.files import Files, stored
-from slurmflash.ckpt.reader import Reader
-from slurmflash.ckpt.restore import Restore
-from slurmflash.ckpt.saved import Saved
+from slurmflash.ckpt.load.files import Files, stored
+from slurmflash.ckpt.load.reader import Reader
+from slurmflash.ckpt.load.restore import Restore
+from slurmflash.ckpt.load.saved import Saved
+from slurmflash.ckpt.save.writer import Wanted
 from slurmflash.ckpt.settings import inherited
-from slurmflash.ckpt.walk import Walk
-from slurmflash.ckpt.writer import Wanted
+from slurmflash.ckpt.state.documents import Document
+from slurmflash.ckpt.state.walk import Walk
 from slurmflash.errors import CheckpointError, StateError, UsageError
-from slurmflash.snapshot import showing
-from slurmflash.snapshot.model import INSIDE, Shown
-from slurmflash.snapshot.torchfile import TORCH
+from slurmflash.snapshot.format.model import INSIDE, Shown
+from slurmflash.snapshot.format.torchfile import TORCH
+from slurmflash.snapshot.storage import publishing
 from slurmflash.store import Store, open_store
 
 _EVERY_S = 30
@@ -157,10 +157,10 @@ class NativeCheckpointer(Checkpointer):
 
     def foreign(self, series: str, last: str = "") -> tuple[int, str] | None:
         """The step and name of the newest folder that the framework wrote itself. It counts if it has `last`."""
-        folders = showing.numbered(self.store, series)
+        folders = publishing.numbered(self.store, series)
         for name in sorted(folders, key=folders.__getitem__, reverse=True):
             present = self.store.list(name)
-            if present and showing.STAMP not in present and (not last or last in present):
+            if present and publishing.STAMP not in present and (not last or last in present):
                 return folders[name], name
         return None
 

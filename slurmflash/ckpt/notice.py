@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from slurmflash.ckpt import link
-from slurmflash.snapshot.peers import QUICK_S
+from slurmflash.snapshot.server.peers import QUICK_S
 
 _client = cache(link.client_for)
 

@@ -12,14 +12,14 @@ from typing import Any
 
 from slurmflash import progress
 from slurmflash.ckpt import link
+from slurmflash.ckpt.load.reader import Reader
 from slurmflash.ckpt.memory import Mappings
-from slurmflash.ckpt.pace import Pace
-from slurmflash.ckpt.reader import Reader
+from slurmflash.ckpt.save.pace import Pace
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, Superseded
-from slurmflash.snapshot.model import About, Rewind, SessionKey, Source
-from slurmflash.snapshot.peers import QUICK_S
-from slurmflash.snapshot.worker_service import Opened
+from slurmflash.snapshot.format.model import About, Rewind, SessionKey, Source
+from slurmflash.snapshot.server.peers import QUICK_S
+from slurmflash.snapshot.server.worker_service import Opened
 
 _GUEST_TRIES = 5
 _openings: Counter[str] = Counter()  # of this process, for each checkpoint folder

@@ -11,7 +11,7 @@ import msgspec
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.config.values import location, parse
 from slurmflash.errors import UsageError
-from slurmflash.snapshot.model import PIN
+from slurmflash.snapshot.format.model import PIN
 
 _OF_ONE_FOLDER = ("resume_from", "archive")  # they would do harm to a folder that the script only reads
 

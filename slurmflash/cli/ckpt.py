@@ -13,7 +13,7 @@ from slurmflash.cli.common import Commands, command
 from slurmflash.errors import CheckpointError, DamagedError, Status, UsageError
 
 if TYPE_CHECKING:
-    from slurmflash.snapshot.model import SnapshotId
+    from slurmflash.snapshot.format.model import SnapshotId
     from slurmflash.store import Store
 
 
@@ -59,8 +59,8 @@ def _open(text: str) -> "Store":
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    from slurmflash.snapshot import catalog
-    from slurmflash.snapshot.model import human
+    from slurmflash.snapshot.format.model import human
+    from slurmflash.snapshot.storage import catalog
 
     store = _open(arguments.dir)
     rows: list[dict[str, Any]] = []
@@ -98,7 +98,7 @@ def _list(arguments: argparse.Namespace) -> int:
 
 def _choose(arguments: argparse.Namespace) -> tuple["Store", list["SnapshotId"]]:
     """The commits that the arguments name, oldest first."""
-    from slurmflash.snapshot import catalog
+    from slurmflash.snapshot.storage import catalog
 
     folder, step = arguments.dir, arguments.step
     if step is None and (match := re.fullmatch(r"(.*/|)step-(\d+)/*", folder)):
@@ -122,12 +122,12 @@ def _bar(title: str, total: int) -> Any:
 
 
 def _verify(arguments: argparse.Namespace) -> int:
-    from slurmflash.snapshot import catalog, integrity, readers
+    from slurmflash.snapshot.storage import catalog, integrity, leases
 
     store, chosen = _choose(arguments)
     rows: list[dict[str, Any]] = []
     for snapshot in chosen:
-        with readers.reading(store, snapshot.step):
+        with leases.reading(store, snapshot.step):
             try:
                 commit = catalog.read_commit(store, snapshot)
                 with _bar(f"step {snapshot.step}", sum(file.size for file in (*commit.files, *commit.derived))) as bar:
@@ -153,14 +153,14 @@ def _export(arguments: argparse.Namespace) -> int:
         raise UsageError(f"{out} exists; add --force to replace it")
     store, (*_, snapshot) = _choose(arguments)
 
-    from slurmflash.ckpt import export, outside
-    from slurmflash.snapshot import catalog, readers
-    from slurmflash.snapshot.model import human
+    from slurmflash.ckpt.convert import export, outside
+    from slurmflash.snapshot.format.model import human
+    from slurmflash.snapshot.storage import catalog, leases
 
     write = export.to_safetensors if out.endswith(".safetensors") else export.to_torch
     staged = f"{out}.{os.getpid()}.part"
     try:
-        with readers.reading(store, snapshot.step), open(staged, "wb") as file:
+        with leases.reading(store, snapshot.step), open(staged, "wb") as file:
             state = outside.open_commit(store, catalog.read_commit(store, snapshot), arguments.allow_pickle)
             state = export.select(state, arguments.key)
             sizes = [tensor.nbytes for _, tensor in export.tensors(state)]

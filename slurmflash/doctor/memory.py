@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from slurmflash.doctor.findings import Finding
-from slurmflash.snapshot.model import human
-from slurmflash.snapshot.room import cgroup_limits, room
+from slurmflash.snapshot.format.model import human
+from slurmflash.snapshot.memory.room import cgroup_limits, room
 
 _COPIES = 3
 _LEAST = 1 << 30  # where the state's size is not given

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from slurmflash.doctor.findings import Finding
 from slurmflash.slurm.commands import Slurm, SlurmError
 from slurmflash.slurm.site import parse_config
-from slurmflash.snapshot.model import human
+from slurmflash.snapshot.format.model import human
 
 _OVERLAP_SINCE, _TESTED = (20, 11), ((22, 5), (24, 11))
 _SHORT_GRACE_S = 30

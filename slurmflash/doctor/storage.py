@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from slurmflash.doctor.findings import Finding
 from slurmflash.report.words import host_list
-from slurmflash.snapshot.model import human
+from slurmflash.snapshot.format.model import human
 from slurmflash.store import Store, probe
 
 ROUNDS = 20

@@ -11,8 +11,9 @@ import xxhash
 
 from slurmflash.drill import pickles
 from slurmflash.errors import CheckpointError
-from slurmflash.snapshot import catalog, index
-from slurmflash.snapshot.torchfile import TORCH
+from slurmflash.snapshot.format import index
+from slurmflash.snapshot.format.torchfile import TORCH
+from slurmflash.snapshot.storage import catalog
 from slurmflash.store import Store, open_store
 
 _CHUNK = 16 << 20

@@ -18,12 +18,12 @@ import msgspec
 
 from slurmflash import progress
 from slurmflash.ckpt.checkpointer import Checkpointer
+from slurmflash.ckpt.save.writer import Wanted
 from slurmflash.ckpt.settings import inherited
-from slurmflash.ckpt.writer import Wanted
 from slurmflash.drill.plan import FAULTS, NOTES, Fault, Note, Plan
 from slurmflash.net.client import short_path
 from slurmflash.proc.runner import run_as_main
-from slurmflash.snapshot.home import digest
+from slurmflash.snapshot.memory.home import digest
 from slurmflash.store import open_store
 from slurmflash.store.records import encode
 

@@ -3,14 +3,14 @@
 import os
 from typing import Any
 
-from slurmflash.ckpt.files import Files
+from slurmflash.ckpt.load.files import Files
 from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.errors import UsageError
 from slurmflash.integrations import common, deepspeed
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.model import Shown
-from slurmflash.snapshot.showing import STAMP
+from slurmflash.snapshot.format.model import Shown
+from slurmflash.snapshot.storage.publishing import STAMP
 from slurmflash.store import FOLDER, is_url
 
 TESTED = ("1.16",)

@@ -18,13 +18,13 @@ import torch
 from msgspec.structs import replace
 
 from slurmflash import progress
-from slurmflash.ckpt import documents
-from slurmflash.ckpt.documents import Document
-from slurmflash.ckpt.files import Files
+from slurmflash.ckpt.load.files import Files
 from slurmflash.ckpt.native import Found, NativeCheckpointer
+from slurmflash.ckpt.state import documents
+from slurmflash.ckpt.state.documents import Document
 from slurmflash.errors import StateError
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.model import Shown, aligned
+from slurmflash.snapshot.format.model import Shown, aligned
 
 _DCP = "torch.distributed.checkpoint"
 _HAVE_SAFE_SAVE = ("transformers.modeling_utils", "accelerate.utils.other", "peft.peft_model")

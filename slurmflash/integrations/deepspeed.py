@@ -6,8 +6,8 @@ from typing import Any
 from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.integrations import common
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
-from slurmflash.snapshot.model import Shown
-from slurmflash.snapshot.showing import STAMP
+from slurmflash.snapshot.format.model import Shown
+from slurmflash.snapshot.storage.publishing import STAMP
 from slurmflash.store import is_url
 
 TESTED = ("0.20",)

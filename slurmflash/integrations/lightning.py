@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from fsspec import url_to_fs
 
-from slurmflash.ckpt import documents, generators, link
+from slurmflash.ckpt import link
 from slurmflash.ckpt.native import NativeCheckpointer
+from slurmflash.ckpt.state import documents, generators
 from slurmflash.errors import UsageError
 from slurmflash.integrations import common
 from slurmflash.integrations.capture import Captured, Saves
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.model import Shown
+from slurmflash.snapshot.format.model import Shown
 from slurmflash.store import is_url
 
 TESTED = ("2.6",)

@@ -16,10 +16,10 @@ from torchtitan.config import derive, override
 
 from slurmflash.ckpt.checkpointer import Resumed
 from slurmflash.ckpt.native import NativeCheckpointer
-from slurmflash.ckpt.writer import Wanted
+from slurmflash.ckpt.save.writer import Wanted
 from slurmflash.config.values import location
 from slurmflash.integrations import common
-from slurmflash.snapshot import showing
+from slurmflash.snapshot.storage import publishing
 from slurmflash.store import Store, is_url, open_store
 
 _NAME = "torchtitan"
@@ -134,5 +134,5 @@ def flash(config: Any, *, memory_steps: int | None = None, **settings: Any) -> A
 
 def _foreign(store: Store) -> dict[int, bool]:
     """The steps that torchtitan's own manager has written, and whether it finished each."""
-    listed = {step: store.list(name) for name, step in showing.numbered(store, "step-").items()}
+    listed = {step: store.list(name) for name, step in publishing.numbered(store, "step-").items()}
     return {step: ".metadata" in names for step, names in listed.items() if any(n.endswith(".distcp") for n in names)}

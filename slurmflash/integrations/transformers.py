@@ -12,13 +12,13 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.utils import logging as bars
 
-from slurmflash.ckpt.files import Files
+from slurmflash.ckpt.load.files import Files
 from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.ckpt.settings import inherited
 from slurmflash.integrations import accelerate, common, deepspeed
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.model import Shown
+from slurmflash.snapshot.format.model import Shown
 from slurmflash.store import is_url
 
 TESTED = ("5.27",)

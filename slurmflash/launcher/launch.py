@@ -29,7 +29,7 @@ from slurmflash.slurm import arrays
 from slurmflash.slurm.allocation import Allocation, node_name, user
 from slurmflash.slurm.steps import Steps
 from slurmflash.slurm.submission import Submission
-from slurmflash.snapshot.home import digest
+from slurmflash.snapshot.memory.home import digest
 from slurmflash.store import is_url
 from slurmflash.store.probe import probe
 

@@ -12,9 +12,9 @@ from simulation.store import SimulatedStore
 from slurmflash.errors import SlurmflashError
 from slurmflash.rendezvous import log, marks
 from slurmflash.rendezvous.records import Launch, Member, Phase, State
-from slurmflash.snapshot import plan
-from slurmflash.snapshot.ledger import Ledger, Report
-from slurmflash.snapshot.model import About, File, Node, Seal, SnapshotId
+from slurmflash.snapshot.coordinator import plan
+from slurmflash.snapshot.coordinator.tracker import Ledger, Report
+from slurmflash.snapshot.format.model import About, File, Node, Seal, SnapshotId
 from slurmflash.store.records import decode
 
 LAUNCH = Launch(id="7.0", owner="job 7", series="7")

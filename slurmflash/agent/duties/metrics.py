@@ -13,7 +13,7 @@ from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.rendezvous.records import State
-from slurmflash.snapshot.home import digest
+from slurmflash.snapshot.memory.home import digest
 from slurmflash.store.records import printable
 
 if TYPE_CHECKING:

@@ -15,17 +15,17 @@ from megatron.core.dist_checkpointing.strategies import torch as torch_strategie
 from megatron.core.dist_checkpointing.utils import _clean_metadata_for_serialization
 
 from slurmflash.ckpt.checkpointer import Resumed
-from slurmflash.ckpt.documents import Document
 from slurmflash.ckpt.native import Found, NativeCheckpointer
+from slurmflash.ckpt.save.writer import Wanted
 from slurmflash.ckpt.settings import inherited
-from slurmflash.ckpt.writer import Wanted
+from slurmflash.ckpt.state.documents import Document
 from slurmflash.errors import CheckpointError, UsageError
 from slurmflash.integrations import common
 from slurmflash.integrations.megatron import translate
 from slurmflash.integrations.megatron.reading import Contents, SnapshotReader
 from slurmflash.integrations.patching import replaced
-from slurmflash.snapshot import showing
-from slurmflash.snapshot.model import Shown, SnapshotId
+from slurmflash.snapshot.format.model import Shown, SnapshotId
+from slurmflash.snapshot.storage import publishing
 from slurmflash.store import is_url
 
 TRACKER = "latest_checkpointed_iteration.txt"
@@ -89,7 +89,7 @@ class MegatronCheckpointer:
         self._written = False
         self._retain_interval = retain_interval
         # Megatron deletes only the folder before the new one, so whatever is older than that stays.
-        earlier = showing.numbered(self._core.store, _SERIES) if retain_interval and self.leads else {}
+        earlier = publishing.numbered(self._core.store, _SERIES) if retain_interval and self.leads else {}
         self._earlier = sorted(earlier, key=earlier.__getitem__)[:-1]
 
     @property
@@ -217,7 +217,7 @@ class MegatronCheckpointer:
     def _choose(self, found: Found | None) -> _Choice | None:
         tracked = self._tracked()
         if found and tracked and tracked.step > found.step and found.reader.source.abandoned is None:
-            if showing.STAMP not in self._core.store.list(tracked.folder):  # the run went on without slurmflash
+            if publishing.STAMP not in self._core.store.list(tracked.folder):  # the run went on without slurmflash
                 return tracked
         if not found:
             return tracked

@@ -13,9 +13,9 @@ from typing import Any
 
 from megatron.core import dist_checkpointing
 
-from slurmflash.ckpt import documents
+from slurmflash.ckpt.save.writer import Wanted
 from slurmflash.ckpt.settings import settings_for
-from slurmflash.ckpt.writer import Wanted
+from slurmflash.ckpt.state import documents
 from slurmflash.errors import UsageError
 from slurmflash.integrations import common
 from slurmflash.integrations.megatron.checkpointer import TESTED, MegatronCheckpointer, folder_name

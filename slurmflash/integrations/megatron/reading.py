@@ -11,10 +11,10 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from slurmflash.ckpt.reader import Read, Reader, Stored
-from slurmflash.ckpt.shards import Box
-from slurmflash.ckpt.values import dtype_of
-from slurmflash.snapshot import index
+from slurmflash.ckpt.load.reader import Read, Reader, Stored
+from slurmflash.ckpt.state.shards import Box
+from slurmflash.ckpt.state.values import dtype_of
+from slurmflash.snapshot.format import index
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject, is_main_repl
 from megatron.core.dist_checkpointing.state_dict_utils import save_preprocess
 from megatron.core.dist_checkpointing.utils import force_all_tensors_to_non_fp8
 
-from slurmflash.ckpt import documents
-from slurmflash.ckpt.objects import Ranks
-from slurmflash.ckpt.shards import Box, Boxes
-from slurmflash.ckpt.values import Serialized
+from slurmflash.ckpt.state import documents
+from slurmflash.ckpt.state.objects import Ranks
+from slurmflash.ckpt.state.shards import Box, Boxes
+from slurmflash.ckpt.state.values import Serialized
 from slurmflash.errors import StateError, UsageError
 
 CONFIG = "metadata.json"

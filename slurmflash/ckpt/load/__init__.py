@@ -1,0 +1,1 @@
+"""Fills a state from a snapshot."""

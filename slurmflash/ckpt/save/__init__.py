@@ -1,0 +1,1 @@
+"""Copies a state into a slot."""

@@ -1,0 +1,231 @@
+"""The path of `save`: lease a slot, copy into it, seal it. Also readies slots in the background."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from msgspec.structs import replace
+
+from slurmflash import progress
+from slurmflash.ckpt import link, memory
+from slurmflash.ckpt.memory import Mapped, Mappings
+from slurmflash.ckpt.save.layout import Arrangement, Layout, signature
+from slurmflash.ckpt.save.overlap import Copy, Overlap
+from slurmflash.ckpt.state import shards
+from slurmflash.ckpt.state.documents import Document, Placed
+from slurmflash.ckpt.state.objects import Ranks
+from slurmflash.ckpt.state.walk import Walk
+from slurmflash.config.ckpt import Ckpt
+from slurmflash.errors import PeerError, SlurmflashError
+from slurmflash.snapshot.format import index
+from slurmflash.snapshot.format.model import About, File, Seal, Shown, SnapshotId
+from slurmflash.snapshot.memory.pool import PREPARED
+from slurmflash.snapshot.server.peers import QUICK_S
+from slurmflash.snapshot.server.worker_service import Lease, Opened, Sealed
+
+_PARK_S = 3600
+_INDEX_BYTES = 16 << 10  # the generators, and plain values
+_INDEX_BYTES_PER_TENSOR = 100
+_SLOW_COPY = 0.5e9  # bytes per second
+_SHORT_COPY = 32 << 20  # bytes; up to here, a call to the keeper is a tenth of a save or more
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What a save asks of storage."""
+
+    persist: bool = False  # by the script, which then waits for the persists before
+    timed: bool = False  # by the clock, which has made sure that storage is idle
+    pin: str = ""
+    files: Mapping[str, Document] = field(default_factory=dict)  # a framework's own, by their paths in `shown`
+    shown: Shown | None = None
+
+
+class Writer:
+    def __init__(self, connection: link.Link, settings: Ckpt, rank: int, about: About, mappings: Mappings):
+        self._link = connection
+        self._settings = settings
+        self._rank = rank
+        self._about = about
+        self._mappings = mappings
+        self._layout: Layout | None = None
+        self._sharers: dict[str, Ranks] | None = None  # of the last save with that layout
+        self._ahead: tuple[Opened, Lease] | None = None  # what the last seal has leased for the next save
+        self._prepared = 0  # the slot size that the background has been asked for
+        self._preparing: threading.Thread | None = None
+        self._unwanted = False
+        self.gave_up = False  # the last persist that the script asked for
+        self._first_slot = threading.Event()
+        self._first_slot.set()
+        self.overlap = Overlap(settings.timeout, park) if settings.overlap else None
+
+    def save(
+        self, opened: Opened, serial: int, step: int, walk: Walk, generators: dict[str, Any] | None, wanted: Wanted
+    ) -> bool:
+        """True if the worker is to park."""
+        ahead, self._ahead = self._ahead, None
+        call, layout = self._link.client.call, self._layout_for(walk)
+        content = {"format": index.FORMAT, "files": layout.groups, "generators": generators, "state": walk.tree}
+        if walk.partitioned:
+            content["partitioned"] = walk.partitioned
+        text = index.write_index(content)
+        lease = ahead[1] if ahead and ahead[0] is opened and not wanted.persist else None
+        arranged, placed, lease = self._lease(
+            layout, len(opened.neighbours) > 1, serial, step, len(text), wanted, lease
+        )
+        size = placed.end + len(text)
+        self.gave_up = not lease.persist if wanted.persist else self.gave_up
+        self._mappings.keep(lease.owned)
+        slot = self._mappings[lease.path]
+        sources = [walk.tensors[leaf] for leaf in arranged.leaves]
+        if layout.distributed:
+            sources = [shards.local(source) for source in sources]
+        devices = memory.accelerators(sources + placed.tensors)
+        slot.warm(devices[0] if devices else None)
+        if lease.layout != arranged.token:
+            _frame(slot, arranged)
+        for position, row, rows in arranged.cuts:
+            sources[position] = sources[position].detach().narrow(0, row, rows)
+        if wanted.files:
+            memory.copy(placed.frame(slot), placed.tensors, devices if placed.tensors else ())
+        slot.buffer[placed.end : size] = text
+
+        own_index = File(name=index.index_name(self._rank), size=len(text), group="index", rank=self._rank)
+        seal = Seal(
+            history=opened.status.history,
+            id=SnapshotId(opened.status.attempt, serial, step),
+            about=replace(self._about, pin=wanted.pin, shown=wanted.shown),
+            groups={**layout.groups, **placed.groups, "index": len(self._about.ranks)},
+            files=(*arranged.files, *placed.files, own_index),
+            offsets=(*arranged.offsets, *placed.offsets, placed.end),
+            rank=self._rank,
+            persist=lease.persist or wanted.timed,
+        )
+
+        def sealed() -> bool:
+            asked: dict[str, Any] = {"path": lease.path, "seal": seal, "layout": arranged.token}
+            short = size <= _SHORT_COPY and not self.overlap  # only a save that blocks can be made again
+            answer = call("seal", Sealed | None, QUICK_S, **asked, sharers=self._sharers, ahead=size if short else 0)
+            if answer is None:
+                self._sharers = None
+                return self.save(opened, serial, step, walk, generators, wanted)
+            self._ahead = (opened, answer.next) if answer.next else None
+            self._prepare(size, devices)
+            return bool(answer.park)
+
+        copy = Copy(step, arranged.token, walk, arranged.leaves, _views(slot, arranged), sources, devices, sealed)
+        if self.overlap and self.overlap.begin(copy):
+            return False
+        memory.copy(copy.targets, sources, devices)
+        return sealed()
+
+    def end_overlap(self) -> None:
+        if self.overlap:
+            self.overlap.close()
+            self.overlap = None
+
+    def expect(self, opened: Opened, walk: Walk, more: int = 0) -> None:
+        """Readies the layout and the slots for a state that is going to be saved, with `more` bytes of files."""
+        layout = self._layout_for(walk)
+        here = set(opened.neighbours)
+        arranged = layout.arrange({g: tuple(r for r in ranks if r in here) for g, ranks in layout.holders.items()})
+        size = arranged.size + more + _INDEX_BYTES + _INDEX_BYTES_PER_TENSOR * len(walk.keys)
+        self._prepare(size, memory.accelerators(walk.tensors), first=True)
+
+    def give_back_slots(self) -> None:
+        """Those that `expect` has readied for a save that never came."""
+        if self._preparing:
+            self._unwanted = True
+            with progress.phase("checkpoint"):
+                self._preparing.join(self._settings.timeout)
+            self._link.client.call("trim", None, QUICK_S)
+
+    def _lease(
+        self,
+        layout: Layout,
+        sharing: bool,
+        serial: int,
+        step: int,
+        index_size: int,
+        wanted: Wanted,
+        ahead: Lease | None,
+    ) -> tuple[Arrangement, Placed, Lease]:
+        """While the ranks that share stay the same, it takes one call, or none if the lease made `ahead` will do."""
+        call, limit = self._link.client.call, self._settings.max_wait + self._settings.timeout
+        while True:
+            sharers = assumed = self._sharers if sharing and serial > 1 else None
+            if not sharing:
+                sharers = dict.fromkeys(layout.shared, (self._rank,))
+            elif sharers is None:
+                # With a new group, a short wait for the neighbours is cheaper than copying their shares.
+                patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
+                asked: dict[str, Any] = {"serial": serial, "groups": [*layout.shared], "patience": patience}
+                with progress.phase("checkpoint"):
+                    sharers = self._sharers = call("share", dict[str, Ranks], QUICK_S, **asked)
+            arranged = layout.arrange(sharers)
+            placed = Placed(wanted.files, self._rank, arranged.size)
+            if ahead and placed.end + index_size <= ahead.size:
+                return arranged, placed, ahead
+            asked = {"serial": serial, "step": step, "size": placed.end + index_size, "persist": wanted.persist}
+            with progress.phase("checkpoint"):
+                self._first_slot.wait(self._settings.timeout)
+                if lease := call("lease", Lease | None, limit, **asked, sharers=assumed):
+                    return arranged, placed, lease
+            self._sharers = ahead = None  # that call has taken it back
+
+    def _layout_for(self, walk: Walk) -> Layout:
+        if self._layout is None or self._layout.signature != signature(walk):
+            self._layout, self._sharers = Layout(walk, self._rank, self._about.ranks), None
+        return self._layout
+
+    def _prepare(self, size: int, devices: list[torch.device], *, first: bool = False) -> None:
+        if size <= self._prepared:
+            return
+        self._prepared = size + _INDEX_BYTES
+        ready = threading.Event()
+        if first:
+            self._first_slot = ready
+
+        def prepare() -> None:
+            client = link.client_for(self._link.socket)
+            slots: dict[str, Any] = {"url": self._settings.dir, "rank": self._rank, "size": size}
+            with contextlib.suppress(SlurmflashError, OSError):  # a save meets the same fault, and reports it
+                for count in range(1, PREPARED + 1):
+                    if self._unwanted:
+                        break
+                    for path in client.call("prepare", list[str], self._settings.timeout, **slots, count=count):
+                        self._mappings[path].warm(devices[0] if devices else None)
+                    ready.set()
+            ready.set()
+            client.close()
+
+        self._preparing = threading.Thread(target=prepare, name="slurmflash-prepare", daemon=True)
+        self._preparing.start()
+
+
+def park(step: int) -> NoReturn:
+    with progress.phase("checkpoint"):
+        time.sleep(_PARK_S)
+    raise PeerError(f"parked at step {step}, but the agent did not end this worker in {_PARK_S} s")
+
+
+def _frame(slot: Mapped, arranged: Arrangement) -> None:
+    for part, base in zip(arranged.parts, arranged.offsets, strict=True):
+        for offset, data in part.framed.framing:
+            slot.buffer[base + offset : base + offset + len(data)] = data
+
+
+def _views(slot: Mapped, arranged: Arrangement) -> list[torch.Tensor]:
+    if slot.views[0] != arranged.token:
+        with torch.inference_mode(False):
+            views = [
+                slot.tensor(base + start, piece.dtype, piece.box.sizes)
+                for part, base in zip(arranged.parts, arranged.offsets, strict=True)
+                for piece, start in zip(part.pieces, part.framed.starts, strict=True)
+            ]
+        slot.views = (arranged.token, views)
+    return slot.views[1]

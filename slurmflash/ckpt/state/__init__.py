@@ -1,0 +1,1 @@
+"""A script's state as a tree of plain values and a list of tensors."""

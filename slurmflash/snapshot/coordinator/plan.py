@@ -1,0 +1,111 @@
+"""Pure decisions about files: what is whole, and which node writes, mirrors or downloads each one."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from slurmflash.snapshot.format.model import About, File, Node, Seal, SnapshotId
+
+_SMALL = 16 << 20
+
+
+@dataclass(frozen=True)
+class Held:
+    """One snapshot, as it lies in the memory of the nodes."""
+
+    id: SnapshotId
+    history: str
+    about: About
+    groups: dict[str, int]
+    files: dict[str, File]
+    holders: dict[str, list[Node]]
+    persist: bool
+    stored: bool = False
+
+    @property
+    def whole(self) -> bool:
+        counts: dict[str, int] = defaultdict(int)
+        for file in self.files.values():
+            counts[file.group] += 1
+        return counts == self.groups
+
+
+def gather(seals: Mapping[Node, Iterable[Seal]], history: str) -> list[Held]:
+    """The snapshots of one history, oldest first."""
+    found: dict[SnapshotId, list[tuple[Node, Seal]]] = defaultdict(list)
+    for node, held in seals.items():
+        for seal in held:
+            if seal.history == history:
+                found[seal.id].append((node, seal))
+    snapshots = []
+    for snapshot, parts in sorted(found.items()):
+        holders: dict[str, list[Node]] = defaultdict(list)
+        for node, seal in parts:
+            for file in seal.files:
+                if node not in holders[file.name][-1:]:
+                    holders[file.name].append(node)
+        groups = {group: count for _, seal in parts for group, count in seal.groups.items()}
+        files = {file.name: file for _, seal in parts for file in seal.files}
+        persist = any(seal.persist for _, seal in parts)
+        stored = any(seal.stored for _, seal in parts)
+        about = max((seal.about for _, seal in parts), key=lambda about: (about.shown is not None, about.pin))
+        snapshots.append(Held(snapshot, history, about, groups, files, dict(holders), persist, stored))
+    return snapshots
+
+
+def writers(held: Held) -> dict[Node, list[File]]:
+    """Each file is written once, by the least loaded node that has it."""
+    load: dict[Node, int] = defaultdict(int)
+    tasks = defaultdict(list)
+    for file in sorted(held.files.values(), key=lambda f: (len(held.holders[f.name]), -f.size, f.name)):
+        node = min(held.holders[file.name], key=load.__getitem__)
+        load[node] += file.size
+        tasks[node].append(file)
+    return dict(tasks)
+
+
+def mirror_ring(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes in a ring in which neighbours hang on different switches, unless one switch has most of them."""
+    by_switch = defaultdict(list)
+    for node in nodes:
+        by_switch[node.switches].append(node)
+    if len(by_switch) == 1:
+        return list(nodes)
+    ordered = [node for group in sorted(by_switch.values(), key=len, reverse=True) for node in group]
+    ring, half = ordered[:], (len(ordered) + 1) // 2
+    ring[::2], ring[1::2] = ordered[:half], ordered[half:]
+    return ring
+
+
+def mirrors(held: Held, ring: Sequence[Node], peers: int) -> dict[Node, list[tuple[File, Node]]]:
+    """Who copies what from whom, so that each file is on `peers` + 1 nodes of the ring.
+
+    A node's small files, which are all that DDP leaves unreplicated, go to one peer more. That is nearly
+    free, and lets two neighbours die together. A node on another switch is preferred, but only among the
+    next few, so that none has to hold the copies of many.
+    """
+    place = {node: index for index, node in enumerate(ring)}
+    alone: dict[Node, int] = defaultdict(int)
+    for name, holders in held.holders.items():
+        if len(holders) <= peers + 1:
+            alone[holders[0]] += held.files[name].size
+    tasks = defaultdict(list)
+    for name, holders in held.holders.items():
+        wanted = min(len(ring), peers + 1 + (alone[holders[0]] <= _SMALL))
+        wanted -= sum(node in place for node in holders)
+        start, reach = place.get(holders[0], -1) + 1, min(len(ring), len(holders) + wanted + 1)
+        near = [node for step in range(reach) if (node := ring[(start + step) % len(ring)]) not in holders]
+        near = sorted(near[: wanted + 1], key=lambda node: node.switches == holders[0].switches)
+        for node in near[: max(wanted, 0)]:
+            tasks[node].append((held.files[name], holders[0]))
+    return dict(tasks)
+
+
+def downloaders(files: Iterable[File], nodes: Sequence[Node]) -> dict[Node, list[File]]:
+    """Each file is read from storage once, by the node most likely to need it."""
+    by_rank = {rank: node for node in nodes for rank in node.ranks}
+    ranks = sorted(by_rank)
+    tasks = defaultdict(list)
+    for file in files:
+        tasks[by_rank.get(file.rank) or by_rank[ranks[file.rank % len(ranks)]]].append(file)
+    return dict(tasks)

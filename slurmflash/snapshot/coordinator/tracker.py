@@ -1,0 +1,88 @@
+"""The hub's pure account of who has saved what."""
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from slurmflash.snapshot.format.model import name_ranks
+
+_REMEDY = "every rank must call save, with {} if it has nothing, unless Checkpointer(ranks=[...]) names the savers"
+
+
+def never_whole(step: int, missing: list[int]) -> str:
+    return f"{name_ranks(missing)} never saved step {step}; {_REMEDY}"
+
+
+class Report(Struct, frozen=True, array_like=True):
+    """A rank has sealed a save or, with serial 0, has left."""
+
+    rank: int
+    serial: int = 0
+    step: int = 0
+    persist: bool = False
+
+
+@dataclass
+class Round:
+    """The same call of `save` on all ranks."""
+
+    serial: int
+    step: int
+    since: float
+    persist: bool = False
+    ranks: list[int] = field(default_factory=list)
+
+
+class Ledger:
+    def __init__(self, savers: tuple[int, ...]) -> None:
+        self._savers = savers
+        self._open: dict[int, Round] = {}
+        self._serials = dict.fromkeys(savers, 0)
+        self._left: set[int] = set()
+        self._progress = 0.0
+        self._mismatch = ""
+
+    @property
+    def deserted(self) -> bool:
+        return self._left.issuperset(self._savers)
+
+    @property
+    def troubled(self) -> bool:
+        """Whether a report may be news, even if it completes no round."""
+        return bool(self._left or self._mismatch)
+
+    def record(self, report: Report, now: float) -> Round | None:
+        """Returns the round that this report completes. A report that is sent twice counts once."""
+        if not report.serial:
+            self._left.add(report.rank)
+        if report.serial <= self._serials[report.rank]:
+            return None
+        self._serials[report.rank] = report.serial
+        current = self._open.setdefault(report.serial, Round(report.serial, report.step, now))
+        if report.step != current.step:
+            self._mismatch = self._mismatch or (
+                f"the ranks saved different steps in their call {report.serial} of save: rank "
+                f"{current.ranks[0]} gave step {current.step} and rank {report.rank} gave step {report.step}"
+            )
+            return None
+        current.ranks.append(report.rank)
+        current.persist |= report.persist
+        if len(current.ranks) < len(self._savers):
+            return None
+        self._progress = now
+        return self._open.pop(report.serial)
+
+    def problem(self, now: float, timeout: float) -> tuple[str, bool]:
+        """What keeps the oldest round open for good, and whether that is only that a rank has left."""
+        if self._mismatch or not self._open:
+            return self._mismatch, False
+        oldest = self._open[min(self._open)]
+        missing = [rank for rank, serial in self._serials.items() if serial < oldest.serial]
+        if left := [rank for rank in missing if rank in self._left]:
+            ended = f"{name_ranks(left)} ended without saving step {oldest.step}"
+            lacking = "" if left == missing else f" (in all, {name_ranks(missing)} lack step {oldest.step})"
+            return f"{ended}{lacking}. If that was no crash: {_REMEDY}", True
+        if now - max(oldest.since, self._progress) > timeout:
+            waited = f"within {timeout:g} s (ckpt.saver_timeout) of {name_ranks(sorted(oldest.ranks))}"
+            return f"{name_ranks(missing)} did not save step {oldest.step} {waited}; {_REMEDY}", False
+        return "", False

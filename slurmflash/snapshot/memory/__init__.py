@@ -1,0 +1,1 @@
+"""A node's slots in shared memory, and the rule for which of them may be written over."""

@@ -1,0 +1,1 @@
+"""What a node offers its own workers and the other nodes."""

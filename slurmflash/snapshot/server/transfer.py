@@ -1,0 +1,97 @@
+"""Moves files between this node's slots and storage or a peer."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from slurmflash.errors import DamagedError
+from slurmflash.snapshot.format.model import File, Node, Seal, aligned
+from slurmflash.snapshot.memory.pages import NoRoom
+from slurmflash.snapshot.memory.pool import Pool
+from slurmflash.snapshot.server.peers import QUICK_S, Peers
+from slurmflash.snapshot.storage.catalog import Marker, checksum, summed
+from slurmflash.snapshot.storage.integrity import checked
+from slurmflash.store import Store
+
+T = TypeVar("T")
+_Fill = Callable[[File, memoryview, Callable[[int], None]], None]
+_PARALLEL = 4
+
+
+def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, node: str) -> None:
+    """Writes the marker's files straight from their slots, and then the marker, with their checksums."""
+
+    def write_file(file: File) -> File:
+        with pool.reading(history, marker.id, file.name) as view, ThreadPoolExecutor(1, "checksum") as beside:
+            summing = beside.submit(checksum, view)
+            store.put(f"{folder}/{file.name}", view)
+        return replace(file, checksum=summing.result())
+
+    store.ensure(parents=False)
+    written = _each(write_file, marker.files)
+    store.put(f"{folder}/done-{node}.json", summed(replace(marker, files=tuple(written))))
+
+
+def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
+    """Raises DamagedError, naming the file, unless every byte is as it was committed."""
+
+    def fill(file: File, target: memoryview, await_room: Callable[[int], None]) -> None:
+        key = f"{folder}/{file.name}"
+        if (size := store.size(key)) != file.size:
+            found = "is missing" if size is None else f"has {size} bytes instead of {file.size}"
+            raise DamagedError(f"{store.url(key)} {found}")
+        # No read may land in the slot after it is given back.
+        with contextlib.closing(store.fill(key, target, await_room)) as pieces:
+            for _ in checked(store.url(key), file, pieces):
+                pass
+
+    here = {file.name for seal in pool.seals(wanted.id) if seal.history == wanted.history for file in seal.files}
+    wanted = replace(wanted, files=tuple(file for file in wanted.files if file.name not in here))
+    # A slot for each rank's files has about the size of its saves, and is reused for them.
+    for rank in sorted({file.rank for file in wanted.files}):
+        _copy(pool, replace(wanted, files=tuple(file for file in wanted.files if file.rank == rank)), fill)
+
+
+def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Node], *, optional: bool) -> bool:
+    """False if the copy is optional and there is no room for it."""
+
+    def fill(file: File, target: memoryview, await_room: Callable[[int], None]) -> None:
+        await_room(file.size)
+        where = {"url": pool.settings.dir, "history": wanted.history, "snapshot": wanted.id}
+        peers.call(holders[file.name], "read", None, QUICK_S, into=target, **where, name=file.name)
+
+    return _copy(pool, wanted, fill, optional=optional)
+
+
+def _copy(pool: Pool, wanted: Seal, fill: _Fill, *, optional: bool = False, wait: bool = False) -> bool:
+    """Unless it is to `wait` for them, a new slot is filled while its pages are being reserved."""
+    *offsets, size = accumulate((aligned(file.size) for file in wanted.files), initial=0)
+    if not (slot := pool.take(size, None, optional=optional, wait=wait)):
+        return False
+    at = dict(zip(wanted.files, offsets, strict=True))
+
+    def fill_one(file: File) -> None:
+        fill(file, slot.view(at[file], file.size), lambda end: slot.await_room(at[file] + end))
+
+    try:
+        try:
+            _each(fill_one, wanted.files)
+        finally:
+            slot.await_room(slot.size)
+    except NoRoom:  # another process took it first, so now the pool must find some
+        pool.discard(slot)
+        return _copy(pool, wanted, fill, optional=optional, wait=True)
+    except BaseException:
+        pool.unpin(slot)
+        raise
+    pool.unpin(slot, replace(wanted, offsets=tuple(offsets)))
+    return True
+
+
+def _each(work: Callable[[File], T], files: Sequence[File]) -> list[T]:
+    with ThreadPoolExecutor(_PARALLEL, "transfer") as threads:
+        return list(threads.map(work, files))

@@ -1,0 +1,1 @@
+"""The checkpoint folder: commits, retention, rollbacks and the archive."""

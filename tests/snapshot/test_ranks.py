@@ -1,0 +1,99 @@
+"""Several ranks on two nodes, in an order that the test chooses."""
+
+import pytest
+import torch
+from harness.nodes import numbered, ranks  # noqa: F401
+
+from slurmflash import CheckpointError, StateError, replicated
+from slurmflash.snapshot.coordinator.tracker import Ledger, Report
+
+# ruff: noqa: F811
+
+ALL = range(4)
+
+
+def test_a_rank_that_does_not_save_gets_the_newest_step_whenever_it_loads(ranks):
+    ranks.open(ranks=[0])
+    assert ranks[3].load({}) is None and ranks[0].load({}) is None
+    for step in range(1, 9):
+        ranks[0].save(step, numbered(step))
+        for rank in (1, 3):
+            assert ranks[rank].load(state := numbered(0)) == step and state["x"].eq(step).all()
+    assert ranks[0].load(state) == ranks[2].load(state) == 8
+
+
+def test_ranks_far_apart_save_the_same_calls_and_at_once_when_the_job_must_stop(ranks):
+    ranks.open(every="50ms")
+    saved = [[step for step in range(1, 300) if ranks[rank].save(step, numbered(step))] for rank in (3, 0, 2, 1)]
+    assert all(theirs == saved[0] for theirs in saved) and 1 <= len(saved[0]) < 299
+
+    ranks.open(every="1h")
+    assert [ranks[0].save(step, {}) for step in (1, 2)] == [True, False]
+    ranks.nodes[0].keeper.parking = True
+    later = [ranks[2].save(step, {}) for step in range(1, 10)]
+    assert later[:2] == [True, False] and all(later[4:])
+
+
+def test_all_ranks_roll_back_to_the_same_step_and_stay_there(ranks):
+    ranks.open()
+    for step in range(1, 5):
+        for rank in ALL:
+            ranks[rank].save(step, numbered(step) | {"rank": rank}, persist=step == 2)
+    for rank in (2, 0, 3, 1):
+        assert ranks[rank].rollback(state := numbered(0) | {"rank": None}) == 2
+        assert (state["step"], state["rank"], ranks[rank].resumed.abandoned) == (2, rank, 4)
+    ranks.open()
+    assert [ranks[rank].load(state) for rank in ALL] == [2] * 4
+
+
+def test_a_rank_that_came_late_takes_up_its_share_of_replicated_state(ranks):
+    def state(step):
+        return {"x": replicated(torch.full((1024, 1024), float(step)))}
+
+    ranks.open()
+    shares = []
+    for step in (1, 2, 3):
+        for rank in ALL:  # rank 0 has made its first save before rank 1 comes
+            ranks[rank].save(step, state(step))
+        seals = ranks.nodes[0].keeper.shelves()[0].pool.seals()
+        sizes = {seal.rank: sum(file.size for file in seal.files) for seal in seals if seal.id.step == step}
+        shares.append([round(sizes[rank] / (1 << 20)) for rank in (0, 1)])
+    assert shares == [[4, 0], [2, 2], [2, 2]]
+    for rank in ALL:
+        ranks[rank].wait()
+    ranks.open()
+    for rank in ALL:
+        assert ranks[rank].load(loaded := state(0)) == 3 and loaded["x"].value.eq(3).all()
+
+
+def test_ranks_that_disagree_are_shown_both_sides(ranks):
+    ranks.open()
+    with pytest.raises(CheckpointError, match=r"different steps.*rank 0 gave step 1 and rank 1 gave step 2"):
+        ranks[0].save(1, {})
+        ranks[1].save(2, {})
+        ranks[0].wait()
+
+
+def test_all_missing_ranks_are_named_when_only_one_has_ended_yet():
+    ledger = Ledger((0, 1, 2))
+    ledger.record(Report(0, serial=1, step=7), 0), ledger.record(Report(2), 0)
+    assert ledger.problem(0, 9)[0].startswith("rank 2 ended without saving step 7 (in all, ranks 1, 2 lack step 7)")
+
+
+def test_a_persist_that_only_one_rank_asked_for_fails_the_last_flush(ranks):
+    ranks.open()
+    ranks[0].save(10, {}, persist=True)
+    failure = ranks.nodes[0].keeper.flush(ranks.restart(ranks=((), ())))
+    assert failure.startswith("step 10 was not committed: ranks 1, 2, 3 never saved step 10")
+
+
+def test_state_that_differs_between_ranks_is_refused_by_name_at_another_size(ranks, monkeypatch):
+    ranks.open()
+    for rank in ALL:
+        ranks[rank].save(1, {"same": numbered(7), "own": numbered(rank)["x"]}, persist=True)
+    ranks[0].wait()
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "1")
+    with ranks.nodes[0].reboot().open() as ckpt:
+        with pytest.raises(StateError, match=r"own differs between the ranks.*skip=\['own'\]"):
+            ckpt.load(state := {"same": numbered(0), "own": numbered(0)["x"]})
+        assert ckpt.load(state, skip=["own"]) == 1 and state["same"]["x"].eq(7).all()
