@@ -6,13 +6,17 @@ import pytest
 from slurmflash.errors import CheckpointError, PeerError, SlurmflashError, UsageError
 from slurmflash.net import address, wire
 from slurmflash.net.client import Client
-from slurmflash.net.server import Server, Service, remote
+from slurmflash.net.server import RequestServer, Service, remote
+
+
+class Double(wire.Request[int], frozen=True):
+    number: int
 
 
 class Doubler(Service):
     @remote
-    def double(self, number: int) -> int:
-        if number < 0:
+    def double(self, request: Double) -> int:
+        if (number := request.number) < 0:
             raise CheckpointError("negative")
         return 2 * number * number // number
 
@@ -20,7 +24,7 @@ class Doubler(Service):
 @pytest.fixture
 def port():
     listener = address.listen("127.0.0.1")
-    server = Server(listener, Doubler, lambda: "the token")
+    server = RequestServer(listener, Doubler, lambda: "the token")
     yield listener.getsockname()
     server.close()
 
@@ -33,25 +37,25 @@ def test_the_port_outlives_a_shortage_of_descriptors():
             return super().accept()
 
     faults, listener = [errno.EMFILE], Short(fileno=address.listen("127.0.0.1").detach())
-    server = Server(listener, Doubler, lambda: "the token")
-    assert Client("peer", listener.getsockname(), "the token").call("double", int, 5, number=2) == 4 and not faults
+    server = RequestServer(listener, Doubler, lambda: "the token")
+    assert Client("peer", listener.getsockname(), "the token").call(Double(2), 5) == 4 and not faults
     server.close()
 
 
 def test_the_peer_port_answers_only_holders_of_the_token(port):
     client = Client("peer", port, "the token")
-    assert client.call("double", int, 5, number=2) == 4
+    assert client.call(Double(2), 5) == 4
     with pytest.raises(CheckpointError, match="negative"):
-        client.call("double", int, 5, number=-1)
-    with pytest.raises(SlurmflashError, match=r"(?s)`double` failed.*ZeroDivisionError"):
-        client.call("double", int, 5, number=0)
+        client.call(Double(-1), 5)
+    with pytest.raises(SlurmflashError, match=r"(?s)`Double` failed.*ZeroDivisionError"):
+        client.call(Double(0), 5)
     with pytest.raises(PeerError, match=rf"peer at 127.0.0.1:{port[1]}: the connection was closed"):
-        Client("peer", port, "a guess").call("double", int, 5, number=2)
+        Client("peer", port, "a guess").call(Double(2), 5)
 
 
 def test_a_silent_peer_is_named_after_the_deadline():
-    with address.listen("127.0.0.1") as silent, pytest.raises(PeerError, match=r"n3 at .* did not answer `double`"):
-        Client("n3", silent.getsockname(), "t").call("double", int, 0.05, number=1)
+    with address.listen("127.0.0.1") as silent, pytest.raises(PeerError, match=r"n3 at .* did not answer `Double`"):
+        Client("n3", silent.getsockname(), "t").call(Double(1), 0.05)
 
 
 def test_data_that_changes_on_the_way_is_noticed():

@@ -17,7 +17,7 @@ from slurmflash.slurm.runner import Runner
 from slurmflash.slurm.site import StepLayout, step_layout
 from slurmflash.slurm.steps import Steps, step_environment
 from slurmflash.snapshot.coordinator import plan
-from slurmflash.snapshot.format.model import Node
+from slurmflash.snapshot.format.model import Peer
 
 JOB = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-3]", "SLURM_JOB_CPUS_PER_NODE": "8(x2),4"}
 
@@ -132,7 +132,7 @@ def test_a_node_knows_its_switches_its_block_and_its_segment():
 
 @given(st.lists(st.sampled_from("abc"), min_size=2, max_size=12).map(sorted))
 def test_a_mirror_is_on_another_switch_and_no_node_holds_many(names):
-    nodes = [Node(name=f"n{n}", address="", port=0, ranks=(n,), switches=(name,)) for n, name in enumerate(names)]
+    nodes = [Peer(name=f"n{n}", address="", port=0, ranks=(n,), switches=(name,)) for n, name in enumerate(names)]
     files = {node.name: SimpleNamespace(size=1 << 30) for node in nodes}
     held = SimpleNamespace(files=files, holders={node.name: [node] for node in nodes})
     tasks = plan.mirrors(held, plan.mirror_ring(nodes), 1)

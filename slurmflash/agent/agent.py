@@ -247,7 +247,7 @@ class Agent:
         keeper = self._node.keeper
         self._listener = self._listener or address.listen(self._node.me.address)
         port = self._listener.getsockname()[1]
-        self._note(step=keeper.highest_step, checkpoints=bool(keeper.shelves()), held_back=self._started < 0)
+        self._note(step=keeper.highest_step, checkpoints=bool(keeper.caches()), held_back=self._started < 0)
         self._note(ready=state.seq, master_port=port)
 
     def _dismiss(self, grace: float) -> bool:

@@ -1,4 +1,4 @@
-"""What an agent sets up once: its names, sockets, checkpoint keeper and the parent of its workers."""
+"""What an agent sets up once: its names, sockets, checkpoint server and the parent of its workers."""
 
 import os
 import secrets
@@ -13,21 +13,17 @@ from slurmflash.agent import environment, identity
 from slurmflash.agent.console import Console
 from slurmflash.agent.job import Job
 from slurmflash.agent.logs import Logs
-from slurmflash.errors import UsageError
+from slurmflash.errors import Status, UsageError
 from slurmflash.events import EventLog
 from slurmflash.net import address
-from slurmflash.net.server import Server
 from slurmflash.proc.spawner import Spawner
 from slurmflash.proc.torch_version import require_torch
 from slurmflash.rendezvous.driver import Bell
 from slurmflash.rendezvous.records import Member, State
 from slurmflash.slurm.allocation import switches
-from slurmflash.snapshot.format.model import Node as KeeperNode
-from slurmflash.snapshot.format.model import World
+from slurmflash.snapshot.format.model import Peer, World
 from slurmflash.snapshot.memory.home import Home, home_path
-from slurmflash.snapshot.server.checkpoint_server import Keeper
-from slurmflash.snapshot.server.peer_service import PeerService
-from slurmflash.snapshot.server.worker_service import WorkerService
+from slurmflash.snapshot.server.checkpoint_server import CheckpointServer
 from slurmflash.store import open_store
 
 _CLOSE_S = 5
@@ -73,33 +69,36 @@ class Node:
         self.console = Console(name, config.log.ranks, self.logs.sink(self.logs.agent_log), EventLog(self.store, name))
         self.spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
         self.run_id = identity.run_id(self.store)
-        self.keeper = Keeper(self.home, name, self.console.emit, self.wake)
+        self.keeper = CheckpointServer(self.home, name, self.console.emit, self.wake)
         # S3's client takes half a second to start, which it does while the workers import torch.
         threading.Thread(target=lambda: self.keeper.store_for(config.ckpt).start(), name="store", daemon=True).start()
         token = job.token or identity.token(self.store, job.launch, lambda text: self.console.emit("warning", text))
         self.keeper.peers.token = token
-        Server(listener, lambda: PeerService(self.keeper), lambda: token)
-        Server(self.keeper.local_listener(), lambda: WorkerService(self.keeper))
+        self.keeper.serve_peers(listener)
+        self.keeper.serve_workers()
         for swept in self.home.sweep():
             self.console.emit("reclaimed", f"freed {swept}, which a dead job of yours left", path=str(swept))
 
     def enter(self, state: State) -> None:
-        """Tells the keeper who is in a generation."""
+        """Tells the checkpoint server who is in a generation."""
         ranks = environment.ranks_of(state) if state.training else {}
         nodes = tuple(
-            KeeperNode(
+            Peer(
                 name=member.name,
                 address=member.address,
                 port=member.port,
+                incarnation=member.incarnation,
                 ranks=tuple(ranks.get(member, ())),
                 switches=member.switches,
             )
             for member in (*state.members, *state.spares)
         )
-        self.keeper.enter(World(generation=state.generation, nodes=nodes, attempt=state.attempt))
+        finished = state.outcome is not None and state.outcome.status == Status.FINISHED
+        self.keeper.enter(World(generation=state.generation, nodes=nodes, attempt=state.attempt, finished=finished))
 
     def close(self, *, keep_slots: bool) -> None:
         self.spawner.close()
+        self.keeper.close()
         self.home.leave(keep_slots=keep_slots)
         if self.home.path.exists():
             self.console.say(f"saves that may not be committed stay in {self.home.path} until your next job here")

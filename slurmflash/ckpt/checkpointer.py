@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 
 from slurmflash import progress
 from slurmflash.ckpt import link, memory
-from slurmflash.ckpt.load.reader import Reader
+from slurmflash.ckpt.load.reader import SourceReader
 from slurmflash.ckpt.load.restore import Restore
 from slurmflash.ckpt.load.saved import Saved
 from slurmflash.ckpt.save.writer import Wanted, Writer, park
@@ -22,8 +22,9 @@ from slurmflash.ckpt.state import generators
 from slurmflash.ckpt.state.hooks import StepHooks
 from slurmflash.ckpt.state.walk import Walk
 from slurmflash.errors import CheckpointError, StateError, UsageError
+from slurmflash.snapshot.coordinator.messages import QUICK_S
 from slurmflash.snapshot.format.model import About, Rewind
-from slurmflash.snapshot.server.peers import QUICK_S
+from slurmflash.snapshot.server import messages
 from slurmflash.store.records import printable
 
 
@@ -36,7 +37,7 @@ class Resumed:
     rollbacks: int = 0  # calls of `rollback` in this folder so far
 
     @classmethod
-    def by(cls, reader: Reader) -> Self:
+    def by(cls, reader: SourceReader) -> Self:
         source = reader.source
         back = (source.abandoned is not None, source.abandoned, source.rollbacks)
         return cls(source.id.step, "peer" if reader.from_peer else source.origin, *back)
@@ -208,7 +209,7 @@ class Checkpointer:
             if not session.has_saved:
                 self._writer.give_back_slots()
             if not session.link.managed:
-                session.link.anchor.call("close", None, QUICK_S)
+                session.link.anchor.call(messages.CloseSaver(), QUICK_S)
         finally:
             self._abandon()
 
@@ -219,7 +220,7 @@ class Checkpointer:
         if kind is None or (isinstance(error, SystemExit) and not error.code):
             self.close()
         else:
-            self._abandon()  # waiting would hold up the restart; the keeper persists what is whole
+            self._abandon()  # waiting would hold up the restart; the node persists what is whole
 
     def _abandon(self) -> None:
         self._writer.end_overlap()
@@ -264,9 +265,9 @@ class Checkpointer:
 
     def _tell(self, kind: str, text: str) -> None:
         if self._rank == self._about.ranks[0]:
-            self._session.link.client.call("tell", None, QUICK_S, kind=kind, text=printable(text))
+            self._session.link.client.call(messages.RecordEvent(kind, printable(text)), QUICK_S)
 
-    def _restore_generators(self, reader: Reader) -> None:
+    def _restore_generators(self, reader: SourceReader) -> None:
         source = reader.source
         saved = reader.index_of(source.about.ranks[0] if reader.rank is None else reader.rank).get("generators")
         if saved and reader.rank is None:

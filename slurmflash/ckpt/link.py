@@ -1,4 +1,4 @@
-"""A worker's connection to its node's keeper: the agent's, or else a saver process that it starts."""
+"""A worker's connection to its node's checkpoint server: the agent's, or else a saver process that it starts."""
 
 import os
 import secrets
@@ -24,9 +24,10 @@ from slurmflash.errors import CheckpointError, PeerError
 from slurmflash.net import address, wire
 from slurmflash.net.client import Client
 from slurmflash.proc.exits import describe_exit
-from slurmflash.snapshot.format.model import Node, World, name_ranks
+from slurmflash.snapshot.coordinator.messages import QUICK_S
+from slurmflash.snapshot.format.model import Peer, World, name_ranks
 from slurmflash.snapshot.memory.home import digest, home_path
-from slurmflash.snapshot.server.peers import QUICK_S
+from slurmflash.snapshot.server import messages
 
 _SAVER_START_S = 60
 _clients: weakref.WeakSet[Client] = weakref.WeakSet()
@@ -35,7 +36,7 @@ _token = secrets.token_hex(16)
 
 
 def _after_fork() -> None:
-    """A data loader's child must not keep the connection open, or the keeper misses the worker's death."""
+    """A data loader's child must not keep the connection open, or the server misses the worker's death."""
     global _token
     _token = secrets.token_hex(16)
     for client in _clients:
@@ -46,7 +47,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def client_for(path: str) -> Client:
-    _clients.add(client := Client("this node's checkpoint keeper", path))
+    _clients.add(client := Client("this node's checkpoint server", path))
     return client
 
 
@@ -64,14 +65,14 @@ def identity() -> tuple[int, int]:
 class _Joining(Client):
     """An exception that interrupts a call costs its connection. The next one finds the same session."""
 
-    def __init__(self, path: str, tenant: str) -> None:
-        super().__init__("this node's checkpoint keeper", path)
-        self._tenant = tenant
+    def __init__(self, path: str, name: str) -> None:
+        super().__init__("this node's checkpoint server", path)
+        self._name = name
 
     def _connect(self, timeout: float) -> socket.socket:
         connection = super()._connect(timeout)
         connection.settimeout(timeout)
-        wire.send(connection, ("join", {"tenant": self._tenant}))
+        wire.send(connection, messages.JoinClient(self._name))
         if (answer := wire.receive(connection, tuple[str, Any]))[0]:
             connection.close()
             raise ConnectionError(answer[1])
@@ -80,7 +81,7 @@ class _Joining(Client):
 
 @dataclass(frozen=True)
 class Link:
-    anchor: Client  # its hanging up tells the keeper that the Checkpointer has gone
+    anchor: Client  # its hanging up tells the server that the Checkpointer has gone
     client: Client
     socket: str
     generation: int
@@ -88,8 +89,8 @@ class Link:
 
     @classmethod
     def over(cls, anchor: Client, path: str, generation: int, attach: Callable[[], Client] | None) -> "Link":
-        anchor.call("anchor", None, QUICK_S, tenant=(tenant := secrets.token_hex(8)))
-        _clients.add(client := _Joining(path, tenant))
+        anchor.call(messages.AnchorClient(name := secrets.token_hex(8)), QUICK_S)
+        _clients.add(client := _Joining(path, name))
         return cls(anchor, client, path, generation, attach)
 
     @property
@@ -121,19 +122,19 @@ def connect(settings: Ckpt, rank: int, world_size: int, savers: tuple[int, ...],
     nodes = [node]
     if board:
         board.post("node", rank, node)
-        nodes = board.read("node", savers, Node)
-    ranks: dict[Node, list[int]] = {}
+        nodes = board.read("node", savers, Peer)
+    ranks: dict[Peer, list[int]] = {}
     for saver, where in zip(savers, nodes, strict=True):
         ranks.setdefault(where, []).append(saver)
     world = World(
         generation=generation, nodes=tuple(replace(n, ranks=tuple(r)) for n, r in ranks.items()), managed=False
     )
-    client.call("enter", None, QUICK_S, world=world)
+    client.call(messages.EnterWorld(world), QUICK_S)
     return Link.over(client, path, generation, partial(_attach_again, path, token, own_address))
 
 
 def _attach_again(path: str, token: str, own_address: str) -> Client:
-    (client := client_for(path)).call("attach", Node, QUICK_S, token=token, address=own_address)
+    (client := client_for(path)).call(messages.AttachSaver(token, own_address), QUICK_S)
     return client
 
 
@@ -167,7 +168,7 @@ class _Board:
         return [msgspec.json.decode(self._store.get(key), type=kind) for key in keys]
 
 
-def _attach(settings: Ckpt, token: str, own_address: str) -> tuple[Client, str, Node]:
+def _attach(settings: Ckpt, token: str, own_address: str) -> tuple[Client, str, Peer]:
     name = socket.gethostname()
     home = home_path(settings.shm_dir, settings.dir, f"{name}.saver")
     saver: subprocess.Popen[bytes] | None = None
@@ -175,7 +176,7 @@ def _attach(settings: Ckpt, token: str, own_address: str) -> tuple[Client, str, 
     while True:
         client = client_for(str(home / "socket"))
         try:
-            if node := client.call("attach", Node | None, QUICK_S, token=token, address=own_address):
+            if node := client.call(messages.AttachSaver(token, own_address), QUICK_S):
                 return client, str(home / "socket"), node
             # Another job here uses the same folder, say training while this one evaluates.
             client.close()

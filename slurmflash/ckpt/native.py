@@ -14,7 +14,7 @@ from typing import Any
 from slurmflash import progress
 from slurmflash.ckpt.checkpointer import Checkpointer, Resumed
 from slurmflash.ckpt.load.files import Files, stored
-from slurmflash.ckpt.load.reader import Reader
+from slurmflash.ckpt.load.reader import SourceReader
 from slurmflash.ckpt.load.restore import Restore
 from slurmflash.ckpt.load.saved import Saved
 from slurmflash.ckpt.save.writer import Wanted
@@ -22,7 +22,7 @@ from slurmflash.ckpt.settings import inherited
 from slurmflash.ckpt.state.documents import Document
 from slurmflash.ckpt.state.walk import Walk
 from slurmflash.errors import CheckpointError, StateError, UsageError
-from slurmflash.snapshot.format.model import INSIDE, Shown
+from slurmflash.snapshot.format.model import INSIDE, Publication
 from slurmflash.snapshot.format.torchfile import TORCH
 from slurmflash.snapshot.storage import publishing
 from slurmflash.store import Store, open_store
@@ -34,7 +34,7 @@ _ROOM = 256 << 20
 class Found(Files):
     """The snapshot to resume from."""
 
-    def __init__(self, reader: Reader, allow_pickle: bool) -> None:
+    def __init__(self, reader: SourceReader, allow_pickle: bool) -> None:
         # Where several ranks have written one path, each gets its own back, and any other rank the lowest one's.
         ordered = sorted(reader.source.files.values(), key=lambda file: (file.rank == reader.rank, -file.rank))
         files = {file.path: file for file in ordered if file.path}
@@ -43,7 +43,7 @@ class Found(Files):
         super().__init__(sizes, lambda path: reader.whole(files[path].name), pickles)
         self.reader = reader
         self.step = reader.source.id.step
-        self.shown = reader.source.about.shown or Shown()
+        self.shown = reader.source.about.shown or Publication()
         self._allow_pickle = allow_pickle
 
     def fill(self, state: MutableMapping[Any, Any]) -> None:
@@ -96,7 +96,7 @@ class NativeCheckpointer(Checkpointer):
         *,
         state: Mapping[Any, Any] | None = None,
         files: Mapping[str, Document] | None = None,
-        shown: Shown | None = None,
+        shown: Publication | None = None,
     ) -> None:
         """The worker may park here for good, so all collectives come before. Only the first saver's `shown` counts."""
         names = [
@@ -146,12 +146,12 @@ class NativeCheckpointer(Checkpointer):
     def newest_step(self) -> int | None:
         return newest[0] if (newest := self.newest()) else None
 
-    def newest(self) -> tuple[int, Shown] | None:
+    def newest(self) -> tuple[int, Publication] | None:
         """The step that `reading` would give, and its names."""
         with progress.phase("checkpoint"):
             try:
                 reader = self._session.reader(None)
-                return (reader.source.id.step, reader.source.about.shown or Shown()) if reader else None
+                return (reader.source.id.step, reader.source.about.shown or Publication()) if reader else None
             finally:
                 self._session.done_reading("", 0)
 
@@ -165,7 +165,7 @@ class NativeCheckpointer(Checkpointer):
         return None
 
     def scratch(self) -> tempfile.TemporaryDirectory[str]:
-        """A folder for small files: if there is room, in the keeper's, which is swept up after a kill."""
+        """A folder for small files: if there is room, in the node's shared memory, which is swept up after a kill."""
         home = os.path.dirname(self._session.link.socket)
         return tempfile.TemporaryDirectory("", "scratch-", home if shutil.disk_usage(home).free > _ROOM else None)
 

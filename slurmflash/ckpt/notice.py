@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from slurmflash.ckpt import link
-from slurmflash.snapshot.server.peers import QUICK_S
+from slurmflash.snapshot.coordinator.messages import QUICK_S
+from slurmflash.snapshot.server import messages
 
 _client = cache(link.client_for)
 
@@ -19,12 +20,12 @@ def should_stop() -> bool:
     """
     if not (path := link.agent_socket()):
         return False
-    stop = _client(path).call("should_stop", bool, QUICK_S, told=False)
+    stop = _client(path).call(messages.ShouldStop(told=False), QUICK_S)
     if dist.is_available() and dist.is_initialized():
         on_cpu = "gloo" in dist.get_backend_config()
         flag = torch.tensor(int(stop), device="cpu" if on_cpu else torch.accelerator.current_accelerator())
         dist.all_reduce(flag, dist.ReduceOp.MAX)
         stop = bool(flag)
     if stop:
-        _client(path).call("should_stop", bool, QUICK_S, told=True)
+        _client(path).call(messages.ShouldStop(told=True), QUICK_S)
     return bool(stop)

@@ -1,27 +1,27 @@
-"""One Checkpointer's dealings with the keeper: opening the folder, counting saves, and getting a reader.
+"""One Checkpointer's dealings with its checkpoint server: opening the folder, counting saves, getting a reader.
 
-Savers open a folder together, and a new opening replaces the one before. Whoever only reads beside them is a
-guest, and replaces nothing: a rank that does not save, or a further Checkpointer in a saver's process.
+Savers open a folder together, and a new opening replaces the one before. Whoever only reads beside them
+replaces nothing: a rank that does not save, or a further Checkpointer in a saver's process.
 """
 
 import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 from slurmflash import progress
 from slurmflash.ckpt import link
-from slurmflash.ckpt.load.reader import Reader
+from slurmflash.ckpt.load.reader import SourceReader
 from slurmflash.ckpt.memory import Mappings
-from slurmflash.ckpt.save.pace import Pace
+from slurmflash.ckpt.save.pace import SavePace
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, Superseded
+from slurmflash.snapshot.coordinator.messages import QUICK_S, OpenSession
 from slurmflash.snapshot.format.model import About, Rewind, SessionKey, Source
-from slurmflash.snapshot.server.peers import QUICK_S
-from slurmflash.snapshot.server.worker_service import Opened
+from slurmflash.snapshot.server import messages
+from slurmflash.snapshot.server.messages import Opened
 
-_GUEST_TRIES = 5
+_READ_TRIES = 5
 _openings: Counter[str] = Counter()  # of this process, for each checkpoint folder
 _hosts: dict[str, "Session"] = {}  # whoever made the last of those, until it closes
 os.register_at_fork(after_in_child=_hosts.clear)
@@ -36,7 +36,7 @@ class Session:
         beside = host.link if host and host._about == about else None
         self.link = link.connect(settings, rank, about.world_size, about.ranks, beside)
         self.mappings = Mappings()
-        self.pace = Pace(self.link.client, settings)
+        self.pace = SavePace(self.link.client, settings)
         self.opened: Opened | None = None  # as a saver
         self.saves = rank in about.ranks
         self.step = 0  # the last that `save` was given
@@ -53,7 +53,7 @@ class Session:
     @property
     def serial(self) -> int:
         if self._serial is None:
-            self._serial = int(self.link.client.call("sealed", int, QUICK_S))
+            self._serial = self.link.client.call(messages.GetLastSealed(), QUICK_S)
         return self._serial
 
     def open(self, rewind: Rewind | None = None) -> Opened:
@@ -63,7 +63,7 @@ class Session:
             raise CheckpointError(f"this Checkpointer saves in process {self._saver}, and not in a fork of that")
         if self.opened is None:
             _openings[self._settings.dir] += 1
-            self.opened = self._open(_openings[self._settings.dir] - 1, self._about, rewind, guest=False)
+            self.opened = self._open(_openings[self._settings.dir] - 1, self._about, rewind, read_only=False)
             _hosts[self._settings.dir] = self
         return self.opened
 
@@ -87,9 +87,9 @@ class Session:
             return ""
         limit = self._settings.saver_timeout + 6 * self._settings.timeout
         with progress.phase("checkpoint"):
-            return str(self.link.client.call("settle", str, limit, serial=self.serial, flush=flush))
+            return self.link.client.call(messages.AwaitCommits(self.serial, flush), limit)
 
-    def reader(self, rewind: Rewind | None) -> Reader | None:
+    def reader(self, rewind: Rewind | None) -> SourceReader | None:
         """Call `done_reading` afterwards, whatever happens."""
         host = _hosts.get(self._settings.dir, self)
         beside = host is not self and (host.link.socket, host.link.generation) == (
@@ -104,17 +104,19 @@ class Session:
                     raise CheckpointError(failure)
                 self.pace.forget()
                 self.opened, self._serial, self.step, self._chosen = None, 0, 0, bool(rewind)
-                self.pace = Pace(self.link.client, self._settings)
+                self.pace = SavePace(self.link.client, self._settings)
             self.open(rewind)
             source = self._source(None)
         if not source:
             return None
         same = source.about.world_size == self._about.world_size and self._rank in source.about.ranks
-        return Reader(self.link.client, source, self.mappings, 4 * self._settings.timeout, self._rank if same else None)
+        return SourceReader(
+            self.link.client, source, self.mappings, 4 * self._settings.timeout, self._rank if same else None
+        )
 
     def done_reading(self, origin: str, seconds: float) -> None:
         if not self.closed:
-            self.mappings.keep(self.link.client.call("loaded", list[str], QUICK_S, origin=origin, seconds=seconds))
+            self.mappings.keep(self.link.client.call(messages.EndLoad(origin, seconds), QUICK_S))
 
     def close(self) -> None:
         self.closed = True
@@ -125,30 +127,23 @@ class Session:
         self.mappings.keep(())
 
     def _borrow(self, about: About, rewind: Rewind | None) -> Source | None:
-        for _ in range(_GUEST_TRIES - 1):
-            self._open(0, about, None, guest=True)
+        for _ in range(_READ_TRIES - 1):
+            self._open(0, about, None, read_only=True)
             with contextlib.suppress(Superseded):  # the savers have just opened the folder again
                 return self._source(rewind)
-        self._open(0, about, None, guest=True)
+        self._open(0, about, None, read_only=True)
         return self._source(rewind)
 
     def _source(self, rewind: Rewind | None) -> Source | None:
-        source: Source | None = self.link.client.call(
-            "source", Source | None, 4 * self._settings.timeout, rewind=rewind
-        )
-        return source
+        return self.link.client.call(messages.GetSource(rewind), 4 * self._settings.timeout)
 
-    def _open(self, opening: int, about: About, rewind: Rewind | None, *, guest: bool) -> Opened:
+    def _open(self, opening: int, about: About, rewind: Rewind | None, *, read_only: bool) -> Opened:
         if self.closed:
             raise CheckpointError("this Checkpointer is closed")
         resume = self._settings.resume_from
-        where: dict[str, Any] = {
-            "settings": self._settings,
-            "key": SessionKey(self.link.generation, opening),
-            "rank": self._rank,
-            "savers": about.ranks,
-            "rewind": rewind or (Rewind("resume", resume) if resume else None),
-        }
+        rewind = rewind or (Rewind("resume", resume) if resume else None)
+        wanted = OpenSession(self._settings, SessionKey(self.link.generation, opening), about.ranks, rewind, read_only)
         with progress.phase("checkpoint"):
-            opened: Opened = self.link.client.call("open", Opened, 2 * self._settings.timeout, **where, guest=guest)
-        return opened
+            return self.link.client.call(
+                messages.OpenFolder(wanted, self._rank), 3 * (self._settings.timeout + QUICK_S)
+            )

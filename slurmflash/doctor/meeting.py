@@ -10,7 +10,8 @@ from slurmflash.doctor.findings import Finding
 from slurmflash.errors import SlurmflashError
 from slurmflash.net import address
 from slurmflash.net.client import Client
-from slurmflash.net.server import Server, Service, remote
+from slurmflash.net.server import RequestServer, Service, remote
+from slurmflash.net.wire import Request
 from slurmflash.store import Store
 from slurmflash.store.records import Record, decode, encode
 
@@ -26,17 +27,25 @@ class Hello(Record, frozen=True, kw_only=True):
     token: str
 
 
+class PingNode(Request[None], frozen=True):
+    pass
+
+
+class WriteMark(Request[None], frozen=True):
+    number: int
+
+
 class _Host(Service):
     def __init__(self, store: Store, folder: str) -> None:
         self._store, self._folder = store, folder
 
     @remote
-    def ping(self) -> None:
+    def ping(self, _: PingNode) -> None:
         """Being able to call it is the test."""
 
     @remote
-    def write(self, number: int) -> None:
-        self._store.put(f"{self._folder}/seen/{number}", b"\n")
+    def write(self, request: WriteMark) -> None:
+        self._store.put(f"{self._folder}/seen/{request.number}", b"\n")
 
 
 class Meeting:
@@ -46,7 +55,7 @@ class Meeting:
 
     def open(self, own_address: str) -> None:
         listener, token = address.listen(own_address), secrets.token_hex(16)
-        Server(listener, lambda: _Host(self._store, self._folder), lambda: token)
+        RequestServer(listener, lambda: _Host(self._store, self._folder), lambda: token)
         hello = Hello(address=own_address, port=listener.getsockname()[1], token=token)
         self._store.create(f"{self._folder}/hello/{self._me}", encode(hello), private=True)
         self.present = self.gather("hello", Hello, self._names)
@@ -72,9 +81,9 @@ class Meeting:
 
         def call(name: str) -> str:
             try:
-                self._client(name).call("ping", None, _CALL_S)
+                self._client(name).call(PingNode(), _CALL_S)
             except SlurmflashError as error:
-                return str(error).replace(f"no answer to `ping` from {name} ", "")
+                return str(error).replace(f"no answer to `PingNode` from {name} ", "")
             return ""
 
         with ThreadPoolExecutor(_NEIGHBOURS) as threads:
@@ -84,7 +93,7 @@ class Meeting:
         """The worst case: a record that this node has just looked for in vain."""
         number = self._names.index(self._me)
         self._store.get(key := f"{self._folder}/seen/{number}")
-        self._client(peer).call("write", None, self._wait, number=number)
+        self._client(peer).call(WriteMark(number), self._wait)
         began, limit = time.monotonic(), min(dead_after, self._wait / 2)
         while not (seen := str(number) in self._store.list(f"{self._folder}/seen") and self._store.get(key)):
             if time.monotonic() - began > limit:

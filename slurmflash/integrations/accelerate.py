@@ -9,7 +9,7 @@ from slurmflash.errors import UsageError
 from slurmflash.integrations import common, deepspeed
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.format.model import Shown
+from slurmflash.snapshot.format.model import Publication
 from slurmflash.snapshot.storage.publishing import STAMP
 from slurmflash.store import FOLDER, is_url
 
@@ -75,11 +75,11 @@ class _Adapter:
             return self._save(output_dir, *args, **options) if persist else None
         self._step = max(self._step + 1, 0 if automatic else common.last_number(name))
 
-        def make() -> tuple[Captured, Shown]:
+        def make() -> tuple[Captured, Publication]:
             with patched(project, "automatic_checkpoint_naming", False), patched(project, "iteration", 0):
                 captured = capture(self._ckpt, lambda scratch: self._save(scratch, *args, **options))
             limit = (automatic and project.total_limit) or 0
-            return captured, Shown(folder=name, last=_LAST, series=_AUTOMATIC, keep=limit)
+            return captured, Publication(folder=name, last=_LAST, series=_AUTOMATIC, keep=limit)
 
         saved = self._saves.save(self._step, persist, make)
         project.iteration += persist

@@ -24,7 +24,7 @@ from slurmflash.ckpt.state import documents
 from slurmflash.ckpt.state.documents import Document
 from slurmflash.errors import StateError
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.format.model import Shown, aligned
+from slurmflash.snapshot.format.model import Publication, aligned
 
 _DCP = "torch.distributed.checkpoint"
 _HAVE_SAFE_SAVE = ("transformers.modeling_utils", "accelerate.utils.other", "peft.peft_model")
@@ -44,7 +44,7 @@ class Saves:
         self._ckpt = ckpt
         self._rehearsed = False
 
-    def save(self, step: int, persist: bool, make: Callable[[], tuple[Captured, Shown]]) -> bool:
+    def save(self, step: int, persist: bool, make: Callable[[], tuple[Captured, Publication]]) -> bool:
         wanted = self._ckpt.due(step, persist=persist)
         if wanted or not self._rehearsed:
             self._rehearsed = True

@@ -6,7 +6,7 @@ from typing import Any
 from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.integrations import common
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
-from slurmflash.snapshot.format.model import Shown
+from slurmflash.snapshot.format.model import Publication
 from slurmflash.snapshot.storage.publishing import STAMP
 from slurmflash.store import is_url
 
@@ -40,11 +40,11 @@ def enable(
             return bool(persist and stock_save(save_dir, tag, *args, **options))
         name = f"{_SERIES}{engine.global_steps}" if tag is None else str(tag)
 
-        def make() -> tuple[Captured, Shown]:
+        def make() -> tuple[Captured, Publication]:
             files = capture(ckpt, lambda scratch: stock_save(scratch, name, *args, **options)).files
             latest = {"latest": name.encode()} if files.pop("latest", None) else {}
             scripts = {path: path for path in files if not path.startswith(f"{name}/")}  # zero_to_fp32.py
-            shown = Shown(folder=name, aliases=scripts, pointers=latest, series=_SERIES, keep=total_limit)
+            shown = Publication(folder=name, aliases=scripts, pointers=latest, series=_SERIES, keep=total_limit)
             return Captured({path.removeprefix(f"{name}/"): file for path, file in files.items()}), shown
 
         return saves.save(engine.global_steps, persist, make)

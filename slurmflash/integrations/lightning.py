@@ -18,7 +18,7 @@ from slurmflash.errors import UsageError
 from slurmflash.integrations import common
 from slurmflash.integrations.capture import Captured, Saves
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.format.model import Shown
+from slurmflash.snapshot.format.model import Publication
 from slurmflash.store import is_url
 
 TESTED = ("2.6",)
@@ -175,7 +175,7 @@ class _Fit:
             return False
         return hook == "on_validation_end" or not loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
-    def _to_memory(self, callback: Any) -> tuple[Captured, Shown]:
+    def _to_memory(self, callback: Any) -> tuple[Captured, Publication]:
         with self._collecting(callback) as saved:
             self._trainer.save_checkpoint(self._last_path(), False)
         return saved.snapshot()
@@ -214,10 +214,10 @@ class _Saved:
     def remove(self, filepath: Any) -> None:
         self._removed += filter(None, [common.inside(self._root, filepath)])
 
-    def snapshot(self) -> tuple[Captured, Shown]:
+    def snapshot(self) -> tuple[Captured, Publication]:
         name, *others = self.names
         files = {name: documents.torch_file(self._checkpoint | {_OURS: True})} if self._writes else {}
-        return Captured(files), Shown(aliases=dict.fromkeys(others, name), remove=tuple(self._removed))
+        return Captured(files), Publication(aliases=dict.fromkeys(others, name), remove=tuple(self._removed))
 
 
 def _step_unless_ours(path: str, weights_only: bool | None) -> int:

@@ -18,7 +18,7 @@ from slurmflash.ckpt.settings import inherited
 from slurmflash.integrations import accelerate, common, deepspeed
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.integrations.patching import patched
-from slurmflash.snapshot.format.model import Shown
+from slurmflash.snapshot.format.model import Publication
 from slurmflash.store import is_url
 
 TESTED = ("5.27",)
@@ -175,9 +175,9 @@ class _Run(TrainerCallback):  # type: ignore[misc]
                 if trainer.args.should_save:
                     state.save_to_json(os.path.join(scratch, name, _STATE))
 
-        def make() -> tuple[Captured, Shown]:
+        def make() -> tuple[Captured, Publication]:
             limit, spare = max(trainer.args.save_total_limit or 0, 0), (os.path.basename(best),) if best else ()
-            shown = Shown(folder=name, last=_STATE, series=_SERIES, keep=limit, spare=spare)
+            shown = Publication(folder=name, last=_STATE, series=_SERIES, keep=limit, spare=spare)
             return capture(self._ckpt, write, below=name), shown
 
         self._saves.save(state.global_step, persist, make)

@@ -1,1 +1,1 @@
-"""Calls between the processes of one job, and the addresses they use."""
+"""Typed messages between the processes of one job, and the addresses they use."""

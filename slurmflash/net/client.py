@@ -1,4 +1,4 @@
-"""Makes calls to a `Server`."""
+"""Sends requests to a `RequestServer`."""
 
 import contextlib
 import hmac
@@ -14,6 +14,7 @@ import msgspec
 from slurmflash import errors
 from slurmflash.errors import PeerError, SlurmflashError
 from slurmflash.net import wire
+from slurmflash.net.wire import R, Request
 
 _CONNECT_S = 10
 _REPLY = tuple[str, msgspec.Raw]  # the name of an error or "", and its text or the result
@@ -41,24 +42,24 @@ class Client:
         self._busy: set[socket.socket] = set()
         self._closed = False
 
-    def call(
-        self, name: str, returns: Any, timeout: float, /, *, into: memoryview | None = None, **arguments: Any
-    ) -> Any:
+    def call(self, request: Request[R], timeout: float, into: memoryview | None = None) -> R:
         """Raises the callee's own error, or PeerError. A bulk reply goes `into` the given memory."""
+        kind: Any = type(request)
         try:
             with self._connection(timeout) as connection:
                 connection.settimeout(timeout)
-                wire.send(connection, (name, arguments))
-                error, result = wire.receive(connection, _REPLY)
+                wire.send(connection, request)
+                error, raw = wire.receive(connection, _REPLY)
                 if into is not None and not error:
                     wire.receive_bulk(connection, into)
+            result: R = wire.decoder(str if error else wire.reply_type(kind)).decode(raw)
         except TimeoutError:
-            raise PeerError(f"{self.who} did not answer `{name}` in time ({timeout:g} s at most)") from None
-        except (OSError, msgspec.DecodeError) as fault:
-            raise PeerError(f"no answer to `{name}` from {self.who}: {fault}") from None
+            raise PeerError(f"{self.who} did not answer `{kind.__name__}` in time ({timeout:g} s at most)") from None
+        except (OSError, *wire.MALFORMED) as fault:
+            raise PeerError(f"no answer to `{kind.__name__}` from {self.who}: {fault}") from None
         if error:
-            raise getattr(errors, error, SlurmflashError)(msgspec.json.decode(result))
-        return wire.decoder(returns).decode(result)
+            raise getattr(errors, error, SlurmflashError)(result)
+        return result
 
     def close(self) -> None:
         """Also ends the calls in progress."""

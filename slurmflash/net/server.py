@@ -1,8 +1,9 @@
-"""Answers calls, with a thread for each connection."""
+"""Answers typed requests, with a thread for each connection."""
 
 import contextlib
 import errno
 import hmac
+import operator
 import secrets
 import socket
 import threading
@@ -10,24 +11,23 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, TypeVar, get_type_hints
-
-import msgspec
+from functools import cache, reduce
+from typing import Any, TypeVar, get_args, get_type_hints
 
 from slurmflash.errors import SlurmflashError
 from slurmflash.net import wire
+from slurmflash.net.wire import Request
 from slurmflash.store.records import printable
 
 F = TypeVar("F", bound=Callable[..., Any])
 _HANDSHAKE_S = 10
 _SHORTAGE_S = 0.05
-_CALL = tuple[str, dict[str, msgspec.Raw]]
 
 
 def remote(method: F) -> F:
-    """Marks a method that may be called over a socket. Its arguments are checked against its hints."""
-    method.remote = True  # type: ignore[attr-defined]
+    """Marks the method of a `Service` that answers the types of request with which its argument is annotated."""
+    hint = next(iter(get_type_hints(method).values()))
+    method.answers = get_args(hint) or (hint,)  # type: ignore[attr-defined]
     return method
 
 
@@ -41,11 +41,31 @@ class Bulk:
 class Service:
     """What one connection talks to."""
 
+    def handle(self, request: Request[Any]) -> Any:
+        """Whatever goes wrong is raised as a SlurmflashError: it is the caller's to report, and the node carries on."""
+        try:
+            return self._methods()[type(request)](self, request)
+        except SlurmflashError:
+            raise
+        except OSError as error:
+            raise SlurmflashError(str(error)) from None
+        except Exception:  # noqa: BLE001
+            raise SlurmflashError(f"`{type(request).__name__}` failed:\n{traceback.format_exc()}") from None
+
+    @classmethod
+    @cache
+    def _methods(cls) -> dict[type, Callable[..., Any]]:
+        methods = [getattr(cls, name) for name in dir(cls)]
+        return {request: method for method in methods for request in getattr(method, "answers", ())}
+
+    def dropped(self, why: str) -> None:
+        """A message was malformed or too long, and has not been acted on."""
+
     def disconnected(self) -> None:
         """The caller has hung up, or died."""
 
 
-class Server:
+class RequestServer:
     """With `token`, callers must prove that they hold it. Without, the socket must be private."""
 
     def __init__(
@@ -73,14 +93,20 @@ class Server:
             threading.Thread(target=self._serve, args=(connection,), name="serve", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection, contextlib.suppress(OSError, msgspec.DecodeError):
+        with connection, contextlib.suppress(OSError):
             if self._token and not _admit(connection, self._token()):
                 return
             service = self._service()
+            known = reduce(operator.or_, service._methods())
             try:
                 while True:
-                    name, arguments = wire.receive(connection, _CALL)
-                    _answer(connection, service, name, arguments)
+                    try:
+                        _answer(connection, service, wire.receive(connection, known))
+                    except wire.MALFORMED as error:
+                        service.dropped(why := printable(f"{error}; do all nodes run the same slurmflash?"))
+                        wire.send(connection, (SlurmflashError.__name__, f"the request was dropped: {why}"))
+            except wire.Oversized as error:
+                service.dropped(str(error))
             finally:
                 service.disconnected()
 
@@ -101,25 +127,13 @@ def _admit(connection: socket.socket, token: str) -> bool:
     return True
 
 
-@cache
-def _decoders(method: Callable[..., Any]) -> dict[str, msgspec.json.Decoder[Any]]:
-    return {name: wire.decoder(kind) for name, kind in get_type_hints(method).items() if name != "return"}
-
-
-def _answer(connection: socket.socket, service: Service, name: str, raw: dict[str, msgspec.Raw]) -> None:
+def _answer(connection: socket.socket, service: Service, request: Request[Any]) -> None:
     with contextlib.ExitStack() as stack:
         try:
-            method = getattr(type(service), name, None)
-            if method is None or not hasattr(method, "remote"):
-                raise SlurmflashError(f"unknown call {name!r}; do all nodes run the same slurmflash?")
-            decoders = _decoders(method)
-            result = method(service, **{key: decoders[key].decode(raw[key]) for key in raw})
+            result = service.handle(request)
             data = stack.enter_context(result.data) if isinstance(result, Bulk) else None
-        except (SlurmflashError, OSError) as error:
+        except (SlurmflashError, OSError, ValueError) as error:
             wire.send(connection, (type(error).__name__, printable(str(error))))
-            return
-        except Exception:  # noqa: BLE001 (a fault in one call is its caller's to report; the node carries on)
-            wire.send(connection, ("SlurmflashError", printable(f"`{name}` failed:\n{traceback.format_exc()}")))
             return
         wire.send(connection, ("", result if data is None else None))
         if data is not None:

@@ -4,15 +4,30 @@ import functools
 import hmac
 import socket
 import struct
-from typing import Any
+from typing import Any, Generic, TypeVar, get_args
 
 import msgspec
 import xxhash
 
 _LENGTH = struct.Struct("<I")
-_LONGEST = 1 << 30
+LONGEST = 1 << 28
 _CHUNK = 4 << 20
 NONCE = 32
+MALFORMED = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)  # what decoding raises
+R = TypeVar("R")
+
+
+class Request(msgspec.Struct, Generic[R], frozen=True, tag=True):
+    """A message to another process. `class Double(Request[int])` declares one that is answered with an `int`."""
+
+
+class Oversized(ConnectionError):
+    """The message is not read, so its connection is of no more use."""
+
+
+@functools.cache
+def reply_type(kind: Any) -> Any:
+    return get_args(kind.__orig_bases__[0])[0]
 
 
 @functools.cache
@@ -28,8 +43,8 @@ def send(connection: socket.socket, message: Any) -> None:
 
 def receive(connection: socket.socket, kind: Any) -> Any:
     (length,) = _LENGTH.unpack(receive_exactly(connection, _LENGTH.size))
-    if length > _LONGEST:
-        raise ConnectionError(f"a message of {length} bytes is over the limit of {_LONGEST}")
+    if length > LONGEST:
+        raise Oversized(f"it has {length} bytes, and the limit is {LONGEST}")
     return decoder(kind).decode(receive_exactly(connection, length))
 
 

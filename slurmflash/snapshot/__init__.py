@@ -1,6 +1,6 @@
-"""Slots, mirroring, persisting, commits and retention: checkpoints as bytes, without torch.
+"""Checkpoints as bytes, without torch.
 
-A `Keeper` on each node, inside the agent or a saver process, has a `Shelf` of slots for each checkpoint
-folder. For one session of the workers, the first node's keeper also runs a `Hub`, which learns which
-snapshots are whole and tells every shelf what to hold. The hub has no state that outlives its workers.
+Each node has a checkpoint server, in its agent or in a saver process, with a local cache of slots for each
+checkpoint folder. The first node's server also runs the coordinator, which learns which snapshots are whole and
+tells every node what to hold, mirror, write and download.
 """

@@ -16,7 +16,7 @@ from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.ckpt.state import documents
 from slurmflash.errors import StateError, UsageError
 from slurmflash.integrations import common
-from slurmflash.snapshot.format.model import INSIDE, Shown
+from slurmflash.snapshot.format.model import INSIDE, Publication
 from slurmflash.snapshot.storage import catalog, publishing
 from slurmflash.store import open_store, s3
 
@@ -30,7 +30,7 @@ def save(ckpt, step, persist=True, **shown):
         "done": documents.raw(b"yes"),
     }
     shown = {"folder": f"it-{step}", "last": "done", "pointers": {"latest": b"%d" % step}, "series": "it-", **shown}
-    ckpt.write(step, ckpt.due(step, persist=persist), state={"x": weights}, files=files, shown=Shown(**shown))
+    ckpt.write(step, ckpt.due(step, persist=persist), state={"x": weights}, files=files, shown=Publication(**shown))
 
 
 def check(files, step):
@@ -96,7 +96,7 @@ def test_a_commit_whose_committer_died_is_shown_at_the_next_start(tmp_path, shm)
     with NativeCheckpointer(tmp_path, shm_dir=shm) as ckpt:
         assert ckpt.newest_step() == 2
         check(ckpt.stored("it-2"), 2)
-    publishing.show(store, catalog.read_commit(store, older))  # by a node that was cut off
+    publishing.publish(store, catalog.read_commit(store, older))  # by a node that was cut off
     assert store.get("latest") == b"2" and not catalog.scan(store).unshown
 
 

@@ -111,7 +111,7 @@ def test_a_worker_that_is_to_park_takes_no_further_step(node, held, monkeypatch)
         train(state)
         ckpt.save(1, state)
         train(state)
-        node.keeper.parking = True
+        node.server.parking = True
         ckpt.save(2, state)
         with pytest.raises(PeerError, match="parked at step 2"):
             train(state)

@@ -68,14 +68,14 @@ def test_an_object_that_refuses_another_shape_does_so_before_the_rest_is_overwri
     assert not state["x"].any()
 
 
-@pytest.mark.parametrize("call", ["lease", "seal"])
+@pytest.mark.parametrize("call", ["LeaseSlot", "SealSlot"])
 def test_an_emergency_save_after_an_interrupted_one_is_committed(node, monkeypatch, call):
     send = wire.send
 
     def interrupted(connection, message):
         send(connection, message)
-        if message[0] == call:
-            connection.recv(1)  # the keeper has acted
+        if type(message).__name__ == call:
+            connection.recv(1)  # the server has acted
             raise KeyboardInterrupt
 
     with node.open() as ckpt:

@@ -56,8 +56,8 @@ class Endless(Job):
             if not (state and state.phase == "running" and state.attempt > after and len(state.members) == size):
                 return None
             names = [member.name for member in state.members]
-            hub = [e for e in self.events("workers", "mirrored") if e["node"] == names[0]]
-            mirrored = [e["kind"] for e in hub[-2:]] == ["workers", "mirrored"] and hub[-2]["attempt"] == state.attempt
+            own = [e for e in self.events("workers", "mirrored") if e["node"] == names[0]]
+            mirrored = [e["kind"] for e in own[-2:]] == ["workers", "mirrored"] and own[-2]["attempt"] == state.attempt
             return mirrored and not set(names) & set(without) and names
 
         return until(ready, lambda: f"training on {size} nodes without {without}:\n{self.state}\n{self.console}", 90)

@@ -1,4 +1,4 @@
-"""A node's keeper inside the test's own process: it starts at once, and patches of `os` reach its storage calls."""
+"""A node's checkpoint server in the test's own process: it starts at once, and patches of `os` reach its storage."""
 
 import socket
 from collections import Counter
@@ -9,12 +9,9 @@ from msgspec.structs import replace
 
 from slurmflash import Checkpointer
 from slurmflash.ckpt import session
-from slurmflash.net.server import Server
-from slurmflash.snapshot.format.model import Node, World
+from slurmflash.snapshot.format.model import Peer, World
 from slurmflash.snapshot.memory.home import Home
-from slurmflash.snapshot.server.checkpoint_server import Keeper
-from slurmflash.snapshot.server.peer_service import PeerService
-from slurmflash.snapshot.server.worker_service import WorkerService
+from slurmflash.snapshot.server.checkpoint_server import CheckpointServer
 
 
 class LocalNode:
@@ -32,21 +29,19 @@ class LocalNode:
         """From now on only storage has the state."""
         self.stop()
         self._home = Home(self._shm / f"{self._name}-{self._generation}")
-        keeper = self.keeper = Keeper(self._home, self._name, self._emit, lambda: None)
-        keeper.peers.token = "token"
+        server = self.server = CheckpointServer(self._home, self._name, self._emit, lambda: None)
+        server.peers.token = "token"
         listener = socket.create_server(("127.0.0.1", 0))
-        self._node = Node(name=self._name, address="127.0.0.1", port=listener.getsockname()[1], ranks=self._ranks)
-        self._servers = [
-            Server(listener, lambda: PeerService(keeper), lambda: "token"),
-            Server(keeper.local_listener(), lambda: WorkerService(keeper)),
-        ]
+        self._node = Peer(name=self._name, address="127.0.0.1", port=listener.getsockname()[1], ranks=self._ranks)
+        self._servers = [server.serve_peers(listener), server]
+        server.serve_workers()
         self._monkeypatch.setenv("SLURMFLASH_SOCKET", self._home.socket)
         return self
 
     def open(self, folder=None, **options):
         """The Checkpointer of a restarted worker."""
         self._generation += 1
-        self.keeper.enter(World(generation=self._generation, nodes=(self._node,)))
+        self.server.enter(World(generation=self._generation, nodes=(self._node,)))
         self._monkeypatch.setenv("SLURMFLASH_GENERATION", str(self._generation))
         return Checkpointer(folder or self.folder, **options)
 
@@ -69,7 +64,7 @@ class LocalNode:
     def stop(self):
         if self._home:
             self._generation += 1
-            self.keeper.enter(World(generation=self._generation, nodes=()))
+            self.server.enter(World(generation=self._generation, nodes=()))
             for server in self._servers:
                 server.close()
             self._home.leave(keep_slots=False)
@@ -91,7 +86,7 @@ class Ranks:
         self._generation += 1
         nodes = tuple(replace(node._node, ranks=own) for node, own in zip(self.nodes, ranks, strict=True))
         for node in self.nodes:
-            node.keeper.enter(World(generation=self._generation, nodes=nodes))
+            node.server.enter(World(generation=self._generation, nodes=nodes))
             node._generation = self._generation
         self._globals = [(Counter(), {}) for _ in range(4)]
         return self._generation

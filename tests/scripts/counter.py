@@ -1,8 +1,8 @@
 """Every tensor is filled with the step's number: counter.py STEPS STEP_SECONDS PERSIST_EVERY [STAGES]
 
-STAGES has a word such as "after:lease" for each attempt. The last rank dies at that call to its keeper, from
-the attempt's third save on. Only the first save calls "share", so it dies there. Only a save that persists is
-sure to call "lease".
+STAGES has a word such as "after:LeaseSlot" for each attempt. The last rank dies at that request, from
+the attempt's third save on. Only the first save sends ShareGroups, so it dies there. Only a save that persists is
+sure to send LeaseSlot.
 """
 
 import os
@@ -26,13 +26,14 @@ assert state["step"] == done and own.eq(done).all() and common.eq(done).all()
 print(f"rank {dist.get_rank()} checked step {done}")
 
 
-def deadly(client, name, *arguments, **options):
+def deadly(client, request, *arguments, **options):
+    name = type(request).__name__
     for moment in ("before", "after"):
-        if f"{moment}:{name}" == stages[0] and (step >= done + 3 or name == "share"):
+        if f"{moment}:{name}" == stages[0] and (step >= done + 3 or name == "ShareGroups"):
             print(f"dying {stages[0]} at step {step}", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
         if moment == "before":
-            result = real_call(client, name, *arguments, **options)
+            result = real_call(client, request, *arguments, **options)
     return result
 
 

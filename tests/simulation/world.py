@@ -13,8 +13,8 @@ from slurmflash.errors import SlurmflashError
 from slurmflash.rendezvous import log, marks
 from slurmflash.rendezvous.records import Launch, Member, Phase, State
 from slurmflash.snapshot.coordinator import plan
-from slurmflash.snapshot.coordinator.tracker import Ledger, Report
-from slurmflash.snapshot.format.model import About, File, Node, Seal, SnapshotId
+from slurmflash.snapshot.coordinator.tracker import SaveReport, SaveTracker
+from slurmflash.snapshot.format.model import About, File, Peer, Seal, SnapshotId
 from slurmflash.store.records import decode
 
 LAUNCH = Launch(id="7.0", owner="job 7", series="7")
@@ -194,7 +194,7 @@ class World:
     def save(self, agent, crew, serial):
         size, rank = len(crew.members), crew.rank(agent.me)
         if crew.generation not in self._sessions:
-            self._sessions[crew.generation] = (self.committed[1], Ledger(tuple(range(size))))
+            self._sessions[crew.generation] = (self.committed[1], SaveTracker(tuple(range(size))))
         start, ledger = self._sessions[crew.generation]
         step = start + serial
         if not self._saves or serial > self._whole[crew.generation] + 3:
@@ -206,14 +206,14 @@ class World:
         seal = Seal(history="", id=snapshot, about=about, groups={"ranks": size}, files=(file,), offsets=(0,))
         agent.seals = [*agent.seals[-3:], seal]
         agent.local = dataclasses.replace(agent.local, step=max(step, agent.local.step or 0))
-        if ledger.record(Report(rank, serial, step), self.now):
+        if ledger.record(SaveReport(rank, serial, step), self.now):
             self._whole[crew.generation] = serial
             self.commit(crew)
         return True
 
     def commit(self, state):
         holders = [self.agents[member.id] for member in state.members]
-        seals = {Node(name=a.name, address="", port=0): a.seals for a in holders if a.powered}
+        seals = {Peer(name=a.name, address="", port=0): a.seals for a in holders if a.powered}
         for held in plan.gather(seals, ""):
             if held.whole:
                 parts = [seal for kept in seals.values() for seal in kept if seal.id == held.id]

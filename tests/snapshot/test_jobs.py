@@ -171,7 +171,7 @@ def test_no_commit_is_lost_when_the_agent_is_killed_at_any_stage(machine):
 
 
 def test_a_worker_killed_at_any_stage_of_save_resumes_a_whole_step(machine):
-    stages = "before:share before:lease after:lease before:seal after:seal before:settle"
+    stages = "before:ShareGroups before:LeaseSlot after:LeaseSlot before:SealSlot after:SealSlot before:AwaitCommits"
     job = machine.run(*TWO_BY_TWO, "ckpt.keep=99", "--", SCRIPTS / "counter.py", "21", "0", "2", stages).wait()
     assert job.find(r"dying (\S+)") == stages.split()
     resumed = [int(step) for step in job.find(r"rank 0 checked step (\d+)")]
@@ -191,7 +191,7 @@ def on_tmpfs(machine, folder, size, *words):
 
 
 def test_with_little_shared_memory_it_says_so_and_goes_on(machine):
-    script = ["--", SCRIPTS / "counter.py", "8", "0", "2", "after:seal"]
+    script = ["--", SCRIPTS / "counter.py", "8", "0", "2", "after:SealSlot"]
     job = on_tmpfs(machine, machine.shm, "6m", *TWO_BY_TWO, *script).wait()
     assert job.find(r"a slot needs [\d.]+ MiB, but .* has room for .* tmpfs: saves go straight to files in")
     assert job.find(r"dying (\S+)") and not job.find("SIGBUS")

@@ -12,7 +12,7 @@ from slurmflash import CheckpointError, replicated
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import PeerError
 from slurmflash.net import wire
-from slurmflash.snapshot.format.model import SessionKey, Status
+from slurmflash.snapshot.format.model import SessionKey, SessionStatus
 from slurmflash.snapshot.memory.pool import Pool
 
 # ruff: noqa: F811
@@ -27,7 +27,7 @@ def calls(monkeypatch):
 
     def noted(connection, message):
         if threading.current_thread() is threading.main_thread():
-            made.append(message[0])
+            made.append(type(message).__name__)
         send(connection, message)
 
     monkeypatch.setattr(wire, "send", noted)
@@ -35,7 +35,7 @@ def calls(monkeypatch):
 
 
 def pool_of(node):
-    return node.keeper.shelves()[0].pool
+    return node.server.caches()[0].pool
 
 
 def warm_up(savers, pools, state):
@@ -46,7 +46,7 @@ def warm_up(savers, pools, state):
         for saver in savers:
             saver().wait()
         until(lambda: all(len(pool().paths(rank)) >= 3 for rank, pool in enumerate(pools)), "three slots a rank")
-        until(lambda: all(len(set(pool()._status.holds)) == 1 for pool in pools), "the hub to hold one step")
+        until(lambda: all(len(set(pool()._status.holds)) == 1 for pool in pools), "the coordinator to hold one step")
 
 
 @pytest.fixture
@@ -58,10 +58,10 @@ def steady(node):
 
 def test_a_short_save_is_one_call_unless_it_persists_or_has_outgrown_its_slot(node, steady, calls):
     for step, size, persist, expected in [
-        (4, 64, False, ["seal"]),
-        (5, 64, True, ["lease", "seal"]),
-        (6, 100, False, ["seal"]),
-        (7, 1 << 20, False, ["lease", "seal"]),
+        (4, 64, False, ["SealSlot"]),
+        (5, 64, True, ["LeaseSlot", "SealSlot"]),
+        (6, 100, False, ["SealSlot"]),
+        (7, 1 << 20, False, ["LeaseSlot", "SealSlot"]),
     ]:
         calls.clear()
         steady.save(step, numbered(step, size), persist=persist)
@@ -72,7 +72,7 @@ def test_a_short_save_is_one_call_unless_it_persists_or_has_outgrown_its_slot(no
 
 def test_a_worker_that_dies_while_it_copies_into_a_slot_leased_ahead_loses_only_that_save(node, steady, monkeypatch):
     def dies(connection, message, send=wire.send):
-        if message[0] == "seal":
+        if type(message).__name__ == "SealSlot":
             raise KeyboardInterrupt
         send(connection, message)
 
@@ -88,7 +88,7 @@ def test_a_load_between_saves_ends_the_lease(node, steady, calls):
     assert steady.load(numbered(0)) == 3
     calls.clear()
     steady.save(4, numbered(4))
-    assert calls == ["lease", "seal"]
+    assert calls == ["LeaseSlot", "SealSlot"]
     steady.close()
     until(lambda: not any(slot.pins for slot in pool_of(node)._slots), "all slots to be let go")
     assert node.reboot().resume() == 4
@@ -99,12 +99,12 @@ def test_a_slot_that_is_leased_after_its_worker_has_gone_is_let_go(node, steady,
 
     def late(pool, *arguments):
         steady._session.link.close()
-        until(lambda: not node.keeper.tenants, "the keeper to notice")
+        until(lambda: not node.server.clients, "the server to notice")
         taken.append(take(pool, *arguments))
         return taken[0]
 
     monkeypatch.setattr(Pool, "take", late)
-    with pytest.raises(PeerError, match="no answer to `lease`"), steady:
+    with pytest.raises(PeerError, match="no answer to `LeaseSlot`"), steady:
         steady.save(4, numbered(4), persist=True)
     until(lambda: taken and not taken[0].pins, "the slot to be let go")
 
@@ -126,7 +126,7 @@ def test_a_fork_of_a_saver_is_refused_before_it_writes(node, steady):
 
 def test_no_slot_is_leased_ahead_while_a_neighbour_lacks_its_own(shm):
     pool = Pool(shm, Ckpt(), None)
-    pool.obey(Status(key=SessionKey(0, 0), attempt=0, history=""), (0, 1))
+    pool.obey(SessionStatus(key=SessionKey(0, 0), attempt=0, history=""), (0, 1))
     for rank in (0, 0, 0, 1, 1, 1):
         assert not pool.take_ahead(100, 0)
         pool.prepare(100, rank, 3)
@@ -151,7 +151,7 @@ def test_a_save_is_made_again_when_a_neighbour_has_dropped_its_share(sharing, ca
     calls.clear()
     for rank in (0, 2):
         sharing[rank].save(4, shared(4))
-    assert calls == ["seal", "share", "lease", "seal"] * 2
+    assert calls == ["SealSlot", "ShareGroups", "LeaseSlot", "SealSlot"] * 2
     for rank in ALL:
         sharing[rank].wait()
     sharing.open()
@@ -169,8 +169,8 @@ def test_all_ranks_may_change_their_replicated_state_at_once(sharing):
 
 def test_a_save_without_a_call_of_lease_still_hears_that_the_ranks_disagree(sharing, calls):
     sharing[2].save(4, shared(4)), sharing[3].save(5, shared(5))
-    until(lambda: sharing.nodes[0].keeper.shelves()[0].session.status.problem, "the hub to notice")
+    until(lambda: sharing.nodes[0].server.caches()[0].session.status.problem, "the coordinator to notice")
     calls.clear()
     with pytest.raises(CheckpointError, match="different steps"):
         sharing[0].save(4, shared(4))
-    assert calls == ["seal"]
+    assert calls == ["SealSlot"]

@@ -5,7 +5,7 @@ import torch
 from harness.nodes import numbered, ranks  # noqa: F401
 
 from slurmflash import CheckpointError, StateError, replicated
-from slurmflash.snapshot.coordinator.tracker import Ledger, Report
+from slurmflash.snapshot.coordinator.tracker import SaveReport, SaveTracker
 
 # ruff: noqa: F811
 
@@ -29,7 +29,7 @@ def test_ranks_far_apart_save_the_same_calls_and_at_once_when_the_job_must_stop(
 
     ranks.open(every="1h")
     assert [ranks[0].save(step, {}) for step in (1, 2)] == [True, False]
-    ranks.nodes[0].keeper.parking = True
+    ranks.nodes[0].server.parking = True
     later = [ranks[2].save(step, {}) for step in range(1, 10)]
     assert later[:2] == [True, False] and all(later[4:])
 
@@ -55,7 +55,7 @@ def test_a_rank_that_came_late_takes_up_its_share_of_replicated_state(ranks):
     for step in (1, 2, 3):
         for rank in ALL:  # rank 0 has made its first save before rank 1 comes
             ranks[rank].save(step, state(step))
-        seals = ranks.nodes[0].keeper.shelves()[0].pool.seals()
+        seals = ranks.nodes[0].server.caches()[0].pool.seals()
         sizes = {seal.rank: sum(file.size for file in seal.files) for seal in seals if seal.id.step == step}
         shares.append([round(sizes[rank] / (1 << 20)) for rank in (0, 1)])
     assert shares == [[4, 0], [2, 2], [2, 2]]
@@ -75,15 +75,15 @@ def test_ranks_that_disagree_are_shown_both_sides(ranks):
 
 
 def test_all_missing_ranks_are_named_when_only_one_has_ended_yet():
-    ledger = Ledger((0, 1, 2))
-    ledger.record(Report(0, serial=1, step=7), 0), ledger.record(Report(2), 0)
-    assert ledger.problem(0, 9)[0].startswith("rank 2 ended without saving step 7 (in all, ranks 1, 2 lack step 7)")
+    tracker = SaveTracker((0, 1, 2))
+    tracker.record(SaveReport(0, serial=1, step=7), 0), tracker.record(SaveReport(2), 0)
+    assert tracker.problem(0, 9)[0].startswith("rank 2 ended without saving step 7 (in all, ranks 1, 2 lack step 7)")
 
 
 def test_a_persist_that_only_one_rank_asked_for_fails_the_last_flush(ranks):
     ranks.open()
     ranks[0].save(10, {}, persist=True)
-    failure = ranks.nodes[0].keeper.flush(ranks.restart(ranks=((), ())))
+    failure = ranks.nodes[0].server.flush(ranks.restart(ranks=((), ())))
     assert failure.startswith("step 10 was not committed: ranks 1, 2, 3 never saved step 10")
 
 

@@ -111,14 +111,14 @@ def test_readying_a_slot_waits_for_a_save_that_is_copying(shm):
     assert len(pool.paths(1)) == 1
 
 
-def test_the_next_keeper_finds_a_slot_only_with_its_last_whole_seal(shm):
+def test_the_next_agent_finds_a_slot_only_with_its_last_whole_seal(shm):
     def seal(step, files):
         held = tuple(File(name=f"file-{n}", size=1, group="g", rank=0) for n in range(files))
         where = {"files": held, "offsets": tuple(range(files)), "groups": {"g": files}}
         return Seal(history="h", id=SnapshotId(0, step, step), about=About(world_size=1), rank=0, **where)
 
     home = Home(shm / "home")
-    (folder := home.path / "shelf").mkdir()
+    (folder := home.path / "cache").mkdir()
     slot = Slot.create(folder, 4096)
     for step, files in enumerate([1, 200, 2]):  # the second outgrows the seal's file
         slot.set_seal(seal(step, files))

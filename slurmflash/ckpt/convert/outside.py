@@ -1,4 +1,4 @@
-"""Checkpoints that are read without a job's keepers, for `init_from` and `ckpt export`.
+"""Checkpoints that are read without a running job, for `init_from` and `ckpt export`.
 
 Each is opened as nested containers in which a `Lazy` stands for every tensor, so that only what is needed is read.
 """
@@ -15,8 +15,8 @@ import torch
 from slurmflash.ckpt.state import values
 from slurmflash.ckpt.state.shards import Box
 from slurmflash.errors import DamagedError, StateError
-from slurmflash.snapshot.format import dcp, index
-from slurmflash.snapshot.storage import integrity
+from slurmflash.snapshot.format import index
+from slurmflash.snapshot.storage import catalog, integrity
 from slurmflash.snapshot.storage.catalog import Commit
 from slurmflash.store import Store
 
@@ -97,7 +97,7 @@ def open_commit(store: Store, commit: Commit, allow_pickle: bool) -> dict[Any, A
             raise DamagedError(f"{store.url(commit.path)}/{name} vanished while it was read")
         return torch.frombuffer(bytearray(data), dtype=dtype).as_strided(part.sizes, strides)
 
-    read = dcp.read_each(contents, sorted(files, key=lambda name: files[name].rank))
+    read = catalog.read_each(contents, sorted(files, key=lambda name: files[name].rank))
     leads: dict[str, index.Item] = {}
     pieces: dict[str, dict[Box, Fetch]] = defaultdict(dict)
     for name in [name for name in read if not name.endswith(".json")]:

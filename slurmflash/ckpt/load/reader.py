@@ -15,7 +15,8 @@ from slurmflash.ckpt.state.values import dtype_of
 from slurmflash.errors import DamagedError, StateError
 from slurmflash.net.client import Client
 from slurmflash.snapshot.format import index
-from slurmflash.snapshot.format.model import Place, Source
+from slurmflash.snapshot.format.model import Source
+from slurmflash.snapshot.server.messages import DigestSource, LocateFiles, ReadSource
 
 _RELAY_BYTES = 64 << 20
 
@@ -38,16 +39,17 @@ class Read(NamedTuple):
     target: torch.Tensor
 
 
-class Reader:
+class SourceReader:
     def __init__(self, client: Client, source: Source, mappings: Mappings, timeout: float, rank: int | None):
         """`rank` is given if this rank saved a part of the snapshot, in a world of the same size."""
         self.source = source
         self.name = f"step {source.id.step}"
         self.rank = rank
         self.from_peer = False
-        self._call = partial(_call, client, timeout)
+        self._call = client.call
+        self._timeout = timeout
         self._mappings = mappings
-        self._places: dict[str, Place] = self._call("locate", dict[str, Place], names=[*source.files], fetch=False)
+        self._places = self._call(LocateFiles(None), timeout)
         self._indexes: dict[int, dict[str, Any]] = {}
         self._tables: dict[str, list[Stored]] = {}
         self._own: dict[str, list[Stored]] | None = None
@@ -94,7 +96,7 @@ class Reader:
         # A file that is mostly needed comes to this node once, for all its ranks.
         whole = [n for n in wanted if n not in self._places and 2 * wanted[n] >= self.source.files[n].size]
         if whole:
-            self._places |= self._call("locate", dict[str, Place], names=whole, fetch=True)
+            self._places |= self._call(LocateFiles(whole), self._timeout)
         for name in wanted.keys() & self._places.keys():
             place = self._places[name]
             if 2 * wanted[name] >= place.size:
@@ -118,7 +120,7 @@ class Reader:
             return memoryview(b"")
         self.from_peer |= self._foreign(name)
         if name not in self._places:
-            self._places |= self._call("locate", dict[str, Place], names=[name], fetch=True)
+            self._places |= self._call(LocateFiles([name]), self._timeout)
         place = self._places[name]
         self._mappings[place.path].populate(place.offset, place.size)
         return self._bytes(name, 0, place.size)
@@ -152,7 +154,7 @@ class Reader:
         if place := self._places.get(name):
             return self._mappings[place.path].buffer[place.offset + start :][:length]
         data = memoryview(bytearray(length))
-        self._call("read", None, into=data, name=name, start=start, length=length)
+        self._call(ReadSource(name, start, length), self._timeout, data)
         return data
 
     def _table(self, name: str) -> list[Stored]:
@@ -208,13 +210,13 @@ class Reader:
         return pieces[:1]
 
     def _same(self, *pair: Stored) -> bool:
-        first, second = (self._call("digests", list[str], name=s.file, spans=[(s.start, s.item.length)]) for s in pair)
+        first, second = (self._call(DigestSource(s.file, [(s.start, s.item.length)]), self._timeout) for s in pair)
         return bool(first == second)
 
     def _digest(self, stored: Stored) -> str:
         if stored.file not in self._digests:
             spans = [(s.start, s.item.length) for s in self._table(stored.file) if s.item.role != "part"]
-            digests = self._call("digests", list[str], name=stored.file, spans=spans)
+            digests = self._call(DigestSource(stored.file, spans), self._timeout)
             self._digests[stored.file] = {start: digest for (start, _), digest in zip(spans, digests, strict=True)}
         return self._digests[stored.file].get(stored.start, "")
 
@@ -224,7 +226,3 @@ def differs(key: str) -> StateError:
         f"{key} differs between the ranks that saved it, and this rank has no copy of its own, as after a "
         f"change of size. Leave it out with load(state, skip=[{key!r}]), or make it the same on all ranks"
     )
-
-
-def _call(client: Client, timeout: float, method: str, returns: Any, /, **arguments: Any) -> Any:
-    return client.call(method, returns, timeout, **arguments)

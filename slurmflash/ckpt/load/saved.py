@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from slurmflash.ckpt.load.reader import Reader, differs
+from slurmflash.ckpt.load.reader import SourceReader, differs
 from slurmflash.snapshot.format import index
 
 _ABSENT: Any = object()
@@ -20,7 +20,7 @@ class Saved:
         self._others = others
 
     @classmethod
-    def root(cls, reader: Reader) -> "Saved":
+    def root(cls, reader: SourceReader) -> "Saved":
         own = _ABSENT if reader.rank is None else reader.index_of(reader.rank)["state"]
         return cls("", own, lambda: [reader.index_of(rank)["state"] for rank in reader.source.about.ranks])
 

@@ -1,4 +1,4 @@
-"""A worker's side of `ckpt.every` and `ckpt.persist_every`. `snapshot.cadence` makes the decisions."""
+"""A worker's side of `ckpt.every` and `ckpt.persist_every`. The coordinator makes the decisions."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,11 @@ from slurmflash.ckpt.state.hooks import StepHooks
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.net.client import Client
 from slurmflash.snapshot.coordinator.cadence import Turn
-from slurmflash.snapshot.server.peers import QUICK_S
+from slurmflash.snapshot.coordinator.messages import QUICK_S
+from slurmflash.snapshot.server import messages
 
 
-class Pace:
+class SavePace:
     """For one session."""
 
     def __init__(self, client: Client, settings: Ckpt) -> None:
@@ -28,7 +29,7 @@ class Pace:
             return True, False
         self._calls += 1
         if not self._turn.covers(self._calls):
-            self._turn = self._client.call("turn", Turn, 2 * QUICK_S, call=self._calls)
+            self._turn = self._client.call(messages.AskTurn(self._calls), 2 * QUICK_S)
         first = self._turn.first == self._calls
         return not self._settings.every or (first and self._turn.save), first and self._turn.persist
 

@@ -21,17 +21,18 @@ from slurmflash.ckpt.state.objects import Ranks
 from slurmflash.ckpt.state.walk import Walk
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import PeerError, SlurmflashError
+from slurmflash.snapshot.coordinator.messages import QUICK_S
 from slurmflash.snapshot.format import index
-from slurmflash.snapshot.format.model import About, File, Seal, Shown, SnapshotId
+from slurmflash.snapshot.format.model import About, File, Publication, Seal, SnapshotId
 from slurmflash.snapshot.memory.pool import PREPARED
-from slurmflash.snapshot.server.peers import QUICK_S
-from slurmflash.snapshot.server.worker_service import Lease, Opened, Sealed
+from slurmflash.snapshot.server import messages
+from slurmflash.snapshot.server.messages import Lease, Opened
 
 _PARK_S = 3600
 _INDEX_BYTES = 16 << 10  # the generators, and plain values
 _INDEX_BYTES_PER_TENSOR = 100
 _SLOW_COPY = 0.5e9  # bytes per second
-_SHORT_COPY = 32 << 20  # bytes; up to here, a call to the keeper is a tenth of a save or more
+_SHORT_COPY = 32 << 20  # bytes; up to here, a request to the server is a tenth of a save or more
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Wanted:
     timed: bool = False  # by the clock, which has made sure that storage is idle
     pin: str = ""
     files: Mapping[str, Document] = field(default_factory=dict)  # a framework's own, by their paths in `shown`
-    shown: Shown | None = None
+    shown: Publication | None = None
 
 
 class Writer:
@@ -80,7 +81,12 @@ class Writer:
         size = placed.end + len(text)
         self.gave_up = not lease.persist if wanted.persist else self.gave_up
         self._mappings.keep(lease.owned)
-        slot = self._mappings[lease.path]
+        try:
+            slot = self._mappings[lease.path]
+        except FileNotFoundError:
+            if not (ahead and lease is ahead[1]):
+                raise
+            return self.save(opened, serial, step, walk, generators, wanted)  # it was deleted since the last save
         sources = [walk.tensors[leaf] for leaf in arranged.leaves]
         if layout.distributed:
             sources = [shards.local(source) for source in sources]
@@ -107,9 +113,9 @@ class Writer:
         )
 
         def sealed() -> bool:
-            asked: dict[str, Any] = {"path": lease.path, "seal": seal, "layout": arranged.token}
-            short = size <= _SHORT_COPY and not self.overlap  # only a save that blocks can be made again
-            answer = call("seal", Sealed | None, QUICK_S, **asked, sharers=self._sharers, ahead=size if short else 0)
+            repeatable = not self.overlap  # only a save that blocks can be made again
+            more = size if repeatable and size <= _SHORT_COPY else 0
+            answer = call(messages.SealSlot(lease.path, seal, arranged.token, self._sharers, more, repeatable), QUICK_S)
             if answer is None:
                 self._sharers = None
                 return self.save(opened, serial, step, walk, generators, wanted)
@@ -142,7 +148,7 @@ class Writer:
             self._unwanted = True
             with progress.phase("checkpoint"):
                 self._preparing.join(self._settings.timeout)
-            self._link.client.call("trim", None, QUICK_S)
+            self._link.client.call(messages.TrimSlots(), QUICK_S)
 
     def _lease(
         self,
@@ -163,17 +169,16 @@ class Writer:
             elif sharers is None:
                 # With a new group, a short wait for the neighbours is cheaper than copying their shares.
                 patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
-                asked: dict[str, Any] = {"serial": serial, "groups": [*layout.shared], "patience": patience}
                 with progress.phase("checkpoint"):
-                    sharers = self._sharers = call("share", dict[str, Ranks], QUICK_S, **asked)
+                    sharers = self._sharers = call(messages.ShareGroups(serial, [*layout.shared], patience), QUICK_S)
             arranged = layout.arrange(sharers)
             placed = Placed(wanted.files, self._rank, arranged.size)
             if ahead and placed.end + index_size <= ahead.size:
                 return arranged, placed, ahead
-            asked = {"serial": serial, "step": step, "size": placed.end + index_size, "persist": wanted.persist}
+            asked = messages.LeaseSlot(serial, step, placed.end + index_size, wanted.persist, assumed)
             with progress.phase("checkpoint"):
                 self._first_slot.wait(self._settings.timeout)
-                if lease := call("lease", Lease | None, limit, **asked, sharers=assumed):
+                if lease := call(asked, limit):
                     return arranged, placed, lease
             self._sharers = ahead = None  # that call has taken it back
 
@@ -192,12 +197,12 @@ class Writer:
 
         def prepare() -> None:
             client = link.client_for(self._link.socket)
-            slots: dict[str, Any] = {"url": self._settings.dir, "rank": self._rank, "size": size}
             with contextlib.suppress(SlurmflashError, OSError):  # a save meets the same fault, and reports it
                 for count in range(1, PREPARED + 1):
                     if self._unwanted:
                         break
-                    for path in client.call("prepare", list[str], self._settings.timeout, **slots, count=count):
+                    slots = messages.PrepareSlots(self._settings.dir, self._rank, size, count)
+                    for path in client.call(slots, self._settings.timeout):
                         self._mappings[path].warm(devices[0] if devices else None)
                     ready.set()
             ready.set()

@@ -1,4 +1,4 @@
-"""Plain values to the tagged JSON of `snapshot.index`, and back. Nothing here runs a checkpoint's code."""
+"""Plain values to the tagged JSON of a rank's index, and back. Nothing here runs a checkpoint's code."""
 
 import base64
 import pickle

@@ -24,7 +24,7 @@ from slurmflash.integrations import common
 from slurmflash.integrations.megatron import translate
 from slurmflash.integrations.megatron.reading import Contents, SnapshotReader
 from slurmflash.integrations.patching import replaced
-from slurmflash.snapshot.format.model import Shown, SnapshotId
+from slurmflash.snapshot.format.model import Publication, SnapshotId
 from slurmflash.snapshot.storage import publishing
 from slurmflash.store import is_url
 
@@ -185,7 +185,7 @@ class MegatronCheckpointer:
             parts.common["content_metadata"] = _clean_metadata_for_serialization(dict(content_metadata))
         more, own_files = translate.common_of(parts)
         every = self._retain_interval
-        shown = Shown(
+        shown = Publication(
             folder=folder_name(step),
             last=translate.CONFIG,
             dcp=("",),

@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from slurmflash.ckpt.load.reader import Read, Reader, Stored
+from slurmflash.ckpt.load.reader import Read, SourceReader, Stored
 from slurmflash.ckpt.state.shards import Box
 from slurmflash.ckpt.state.values import dtype_of
 from slurmflash.snapshot.format import index
@@ -25,7 +25,7 @@ class Contents:
     objects: dict[str, int]  # the lowest rank that has each
 
     @classmethod
-    def of(cls, reader: Reader) -> "Contents":
+    def of(cls, reader: SourceReader) -> "Contents":
         objects: dict[str, int] = {}
         for rank in reversed(reader.source.about.ranks):
             objects |= {key: rank for key, node in reader.index_of(rank)["state"].items() if _is_object(node)}
@@ -33,7 +33,7 @@ class Contents:
 
 
 class SnapshotReader(StorageReader):
-    def __init__(self, reader: Reader, contents: Contents) -> None:
+    def __init__(self, reader: SourceReader, contents: Contents) -> None:
         self._reader = reader
         self._objects = contents.objects
         self._pieces = {

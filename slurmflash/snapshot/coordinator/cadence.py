@@ -1,6 +1,6 @@
 """Chooses by the clock which calls of `save` count, so that all ranks choose the same. Pure.
 
-The first rank to reach a call that is undecided has the hub decide it, and with it that the calls of the
+The first rank to reach a call that is undecided has the coordinator decide it, and with it that the calls of the
 next moment are passed over. Decisions never change, so no rank waits for another, however far apart they are.
 """
 

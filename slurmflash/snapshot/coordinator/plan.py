@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from slurmflash.snapshot.format.model import About, File, Node, Seal, SnapshotId
+from slurmflash.snapshot.format.model import About, File, Peer, Seal, SnapshotId
 
 _SMALL = 16 << 20
 
@@ -18,9 +18,14 @@ class Held:
     about: About
     groups: dict[str, int]
     files: dict[str, File]
-    holders: dict[str, list[Node]]
+    holders: dict[str, list[Peer]]
     persist: bool
-    stored: bool = False
+    stored: bool
+    origins: dict[str, list[Peer]]  # those holders whose own ranks saved the file, if any
+
+    @property
+    def missing_ranks(self) -> list[int]:
+        return sorted(set(self.about.ranks) - {file.rank for file in self.files.values() if file.group == "index"})
 
     @property
     def whole(self) -> bool:
@@ -30,41 +35,48 @@ class Held:
         return counts == self.groups
 
 
-def gather(seals: Mapping[Node, Iterable[Seal]], history: str) -> list[Held]:
+def gather(seals: Mapping[Peer, Iterable[Seal]], history: str) -> list[Held]:
     """The snapshots of one history, oldest first."""
-    found: dict[SnapshotId, list[tuple[Node, Seal]]] = defaultdict(list)
+    found: dict[SnapshotId, list[tuple[Peer, Seal]]] = defaultdict(list)
     for node, held in seals.items():
         for seal in held:
             if seal.history == history:
                 found[seal.id].append((node, seal))
     snapshots = []
     for snapshot, parts in sorted(found.items()):
-        holders: dict[str, list[Node]] = defaultdict(list)
+        holders: dict[str, list[Peer]] = defaultdict(list)
+        origins: dict[str, list[Peer]] = defaultdict(list)
         for node, seal in parts:
             for file in seal.files:
                 if node not in holders[file.name][-1:]:
                     holders[file.name].append(node)
+                if seal.rank is not None:
+                    origins[file.name].append(node)
         groups = {group: count for _, seal in parts for group, count in seal.groups.items()}
         files = {file.name: file for _, seal in parts for file in seal.files}
         persist = any(seal.persist for _, seal in parts)
         stored = any(seal.stored for _, seal in parts)
         about = max((seal.about for _, seal in parts), key=lambda about: (about.shown is not None, about.pin))
-        snapshots.append(Held(snapshot, history, about, groups, files, dict(holders), persist, stored))
+        snapshots.append(Held(snapshot, history, about, groups, files, dict(holders), persist, stored, dict(origins)))
     return snapshots
 
 
-def writers(held: Held) -> dict[Node, list[File]]:
-    """Each file is written once, by the least loaded node that has it."""
-    load: dict[Node, int] = defaultdict(int)
+def writers(held: Held) -> dict[Peer, list[File]]:
+    """Each file is written once, by the least loaded node that saved it, or else has a copy.
+
+    Mirrors and small changes of size make no difference, so a node's part of DCP's metadata stays the same.
+    """
+    able = {name: held.origins.get(name) or holders for name, holders in held.holders.items()}
+    load: dict[Peer, int] = defaultdict(int)
     tasks = defaultdict(list)
-    for file in sorted(held.files.values(), key=lambda f: (len(held.holders[f.name]), -f.size, f.name)):
-        node = min(held.holders[file.name], key=load.__getitem__)
-        load[node] += file.size
+    for file in sorted(held.files.values(), key=lambda f: (len(able[f.name]), -(f.size >> 20), f.name)):
+        node = min(able[file.name], key=load.__getitem__)
+        load[node] += 1 + (file.size >> 20)
         tasks[node].append(file)
     return dict(tasks)
 
 
-def mirror_ring(nodes: Sequence[Node]) -> list[Node]:
+def mirror_ring(nodes: Sequence[Peer]) -> list[Peer]:
     """The nodes in a ring in which neighbours hang on different switches, unless one switch has most of them."""
     by_switch = defaultdict(list)
     for node in nodes:
@@ -77,7 +89,7 @@ def mirror_ring(nodes: Sequence[Node]) -> list[Node]:
     return ring
 
 
-def mirrors(held: Held, ring: Sequence[Node], peers: int) -> dict[Node, list[tuple[File, Node]]]:
+def mirrors(held: Held, ring: Sequence[Peer], peers: int) -> dict[Peer, list[tuple[File, Peer]]]:
     """Who copies what from whom, so that each file is on `peers` + 1 nodes of the ring.
 
     A node's small files, which are all that DDP leaves unreplicated, go to one peer more. That is nearly
@@ -85,7 +97,7 @@ def mirrors(held: Held, ring: Sequence[Node], peers: int) -> dict[Node, list[tup
     next few, so that none has to hold the copies of many.
     """
     place = {node: index for index, node in enumerate(ring)}
-    alone: dict[Node, int] = defaultdict(int)
+    alone: dict[Peer, int] = defaultdict(int)
     for name, holders in held.holders.items():
         if len(holders) <= peers + 1:
             alone[holders[0]] += held.files[name].size
@@ -101,7 +113,7 @@ def mirrors(held: Held, ring: Sequence[Node], peers: int) -> dict[Node, list[tup
     return dict(tasks)
 
 
-def downloaders(files: Iterable[File], nodes: Sequence[Node]) -> dict[Node, list[File]]:
+def downloaders(files: Iterable[File], nodes: Sequence[Peer]) -> dict[Peer, list[File]]:
     """Each file is read from storage once, by the node most likely to need it."""
     by_rank = {rank: node for node in nodes for rank in node.ranks}
     ranks = sorted(by_rank)

@@ -1,305 +1,288 @@
-"""Coordinates one session: from the workers' opening of a checkpoint folder until they end.
+"""Coordinates one session: from the workers' opening of a checkpoint folder until they end, or open it again.
 
-Rules:
-
-- A snapshot counts as whole only after every shelf has confirmed that it holds it. Only then is the one
-  before it released, so a whole snapshot is always in memory.
-- Shelves get the entire `Status` each time, so a lost or repeated message does no harm.
-- After the opening, only persisting touches storage. Saves to memory go on while storage is away.
+It takes stock of memory and storage, and from then on keeps every node told which snapshots to hold.
 """
 
 import contextlib
-import threading
-import time
+import math
 from collections.abc import Sequence
-from typing import Any
 
 from msgspec.structs import replace
 
-from slurmflash.config.ckpt import Ckpt
-from slurmflash.errors import CheckpointError, SlurmflashError
-from slurmflash.events import Emit
+from slurmflash.errors import CheckpointError, PeerError, SlurmflashError
 from slurmflash.snapshot.coordinator import plan
 from slurmflash.snapshot.coordinator.cadence import Cadence, Turn
-from slurmflash.snapshot.coordinator.lending import Lender
+from slurmflash.snapshot.coordinator.messages import (
+    QUICK_S,
+    BeginAttempt,
+    CheckRoom,
+    Hold,
+    Inventory,
+    OpenSession,
+    TakeInventory,
+)
 from slurmflash.snapshot.coordinator.mirror import Mirror
-from slurmflash.snapshot.coordinator.persister import Persister, holdings
-from slurmflash.snapshot.coordinator.recovery import Recovery
-from slurmflash.snapshot.coordinator.start import Start
-from slurmflash.snapshot.coordinator.tracker import Ledger, Report, Round, never_whole
-from slurmflash.snapshot.format.model import Node, Rewind, Seal, SessionKey, SnapshotId, Source, Status
-from slurmflash.snapshot.server.peers import QUICK_S, Peers
-from slurmflash.snapshot.storage import attempts, retention
-from slurmflash.store import Store
+from slurmflash.snapshot.coordinator.persister import Persister, locate
+from slurmflash.snapshot.coordinator.readers import Readers
+from slurmflash.snapshot.coordinator.restore import RestorePlanner
+from slurmflash.snapshot.coordinator.tasks import Errors, Scheduler, Task, Until
+from slurmflash.snapshot.coordinator.tracker import Round, SaveReport, SaveTracker
+from slurmflash.snapshot.format.model import Peer, Rewind, SessionStatus, SnapshotId, Source
 
 _TICK_S = 1
 _HEAD_START_S = 1  # restarted workers get the CPU before the persist of what they resume from
+_ASKED = 3  # of the saves that await confirmation, only the newest are worth it, and those to be persisted
+_INCOMPLETE = "a rank had written over it, left out state that it shared, or lost its shared memory"
 
 
-class Hub:
-    def __init__(
-        self,
-        key: SessionKey,
-        savers: tuple[int, ...],
-        rewind: Rewind | None,
-        peers: Peers,
-        store: Store,
-        persister: Persister,
-        emit: Emit,
-    ) -> None:
-        self.key = key
-        self.savers = savers
-        self.rewind = rewind
-        self._peers = peers
-        self._store = store
-        self._persister = persister
-        self._settings: Ckpt = persister.settings
-        self._emit = emit
-        self._world = peers.world
-        self._ledger = Ledger(savers)
+class FolderSession:
+    def __init__(self, tasks: Scheduler, request: OpenSession, persister: Persister, deadline: float) -> None:
+        """`deadline` bounds the opening's requests to storage."""
+        self.key, self.savers, self.rewind = request.key, request.savers, request.rewind
+        self.status: SessionStatus | None = None  # once it is open
+        self.open_error: SlurmflashError | None = None
+        self.inventories: dict[Peer, Inventory] = {}
+        self.planner = RestorePlanner(tasks, request.settings, request.rewind)
+        self.persister = persister
+        self.readers = Readers(tasks, request.settings, self._touch, self.announce)
+        self.whole: SnapshotId | None = None  # the newest that all nodes have confirmed
+        self._tasks = tasks
+        self._settings = persister.settings = request.settings
+        self._tracker = SaveTracker(self.savers)
         self._cadence = Cadence(self._settings.every, self._settings.persist_every)
-        self._lock = threading.Condition()  # guards the ledger, the cadence and the rounds
-        self._talking = threading.RLock()  # guards the rest, and keeps statuses in order
-        self._restoring = threading.Lock()
-        self._rounds: list[Round] = []
-        self._dirty = False
-        self._stopped = False
-        self._status: Status | None = None
-        self._sent: Status | None = None
-        self._nodes: list[Node] = list(self._world.nodes)
-        self._start = Start(store, self._settings, rewind, emit)
+        self._mirror = Mirror(tasks, self._settings, self.key, self._touch)
+        self._rounds: list[Round] = []  # saves that all ranks have made, and that await confirmation
+        self._incomplete: SnapshotId | None = None  # the newest save, if it could not be confirmed
+        self._bases: list[SnapshotId] = []  # what the savers may resume from; held until their first whole save
         self._source: list[Source | CheckpointError | None] = []
-        self.lender = Lender(peers, store, self._settings, emit, self._tell)
-        self._unpersisted: SnapshotId | None = None  # what the workers resume from
-        self._measured = False
-        self._bases: list[SnapshotId] = []  # what this session may resume from
-        self._whole: SnapshotId | None = None
-        self._mirrored: list[SnapshotId] = []  # the last one finished, and the one in progress
-        self._denied = ""
+        self._restoring = self._ending = False
+        self._with_spares = True
+        self._problem = ""  # that nothing can mend
+        self._changes = self._announced = 0  # counts of `_touch`: all, and those that the nodes were told of
+        self._hold_error: SlurmflashError | None = None
+        tasks.spawn(self._run(deadline), self)
 
-    def open(self) -> Status:
-        """Takes stock of memory and storage, numbers the attempt, and persists what was left unpersisted."""
-        with self._talking:
-            if self._status is None:
-                self._open()
-            assert self._status
-            return self._status
+    def opened(self) -> Task[SessionStatus]:
+        yield Until(lambda: self.status or self.open_error)  # each step of the opening has its own deadline
+        if not self.status:
+            raise self.open_error or AssertionError
+        return self.status
 
-    def source(self) -> Source | None:
-        status = self.open()
-        with self._restoring:
-            if not self._source:
-                recovery = Recovery(self._peers, self._store, self._settings, status.history, self._emit)
-                rewinding = self._start.rewinding
-                try:
-                    self._source.append(self._start.restore(recovery, status.attempt, self._hold_base))
-                except CheckpointError as error:  # the other ranks need not find it out again
-                    self._source.append(error)
-                if rewinding and not self._start.rewinding:
-                    with self._talking:
-                        self._begin(status.history)
-                        self._tell()
-        if isinstance(source := self._source[0], CheckpointError):
-            raise CheckpointError(str(source))
-        return source
-
-    def lend(self, rewind: Rewind | None) -> Source | None:
-        """For a guest: the newest snapshot by now, or the one it asks for. It stays until it is given back."""
-        status = self.open()
-        if not rewind and not self.lender.has_saves(status):
-            if source := self.source():  # the one that the savers begin with
-                self.lender.hold(source.id)
-            if not self.lender.has_saves(status):
-                return source
-            if source:
-                self.lender.give_back(source.id)
-        return self.lender.lend(status, rewind)
+    def record(self, reports: Sequence[SaveReport]) -> None:
+        if strangers := [report.rank for report in reports if not self._tracker.expects(report.rank)]:
+            self._tasks.emit("dropped", why=f"rank {strangers[0]} reported a save, but is no saver")
+            return
+        self._rounds += filter(None, [self._tracker.record(report, self._tasks.now) for report in reports])
+        if self._rounds or self._tracker.troubled:
+            self._touch()
+        if self._tracker.deserted and not (self._tasks.world.managed or self._ending):
+            self._ending = True
+            self._tasks.spawn(self._end(), self)
 
     def turn(self, call: int, *, urgent: bool) -> Turn:
-        busy = bool(self._persister.pending)
-        with self._lock:
-            return self._cadence.turn(call, time.monotonic(), storage_busy=busy, urgent=urgent)
+        return self._cadence.turn(call, self._tasks.now, storage_busy=bool(self.persister.pending), urgent=urgent)
 
-    def report(self, reports: Sequence[Report]) -> None:
-        with self._lock:
-            self._rounds += filter(None, [self._ledger.record(report, time.monotonic()) for report in reports])
-            if self._rounds or self._ledger.troubled:
-                self._wake()
+    def source(self) -> Task[Source | None]:
+        """What the savers resume from. The first to ask has it found, and all get the same answer."""
+        assert self.status
+        yield Until(lambda: not self._restoring)
+        if not self._source:
+            self._restoring, rewinding = True, self.planner.rewinding
+            try:
+                source = yield from self.planner.restore(self.status, self._hold_base)
+                self._source.append(source)
+                if rewinding and not self.planner.rewinding:
+                    self.status = self._begin(self.status)
+                    yield from self.announce()
+            except CheckpointError as error:
+                self._source.append(error)
+            finally:
+                self._restoring = False
+        if isinstance(found := self._source[0], CheckpointError):
+            raise CheckpointError(str(found))
+        return found
 
-    def flush(self) -> str:
+    def borrow(self, rewind: Rewind | None) -> Task[Source | None]:
+        assert self.status
+        return self.readers.borrow(self.status, rewind, self.source)
+
+    def flush(self, deadline: float = math.inf) -> Task[str]:
         """Persists the newest whole snapshot, and waits. Returns what went wrong."""
-        with self._talking:
-            status = self.open()
-            if self._whole and self._start.uncommitted(self._whole):
-                self._persister.add(status.history, self._whole)
-            if not self.savers and (held := self._start.dropped):
-                if missing := sorted(
-                    set(held.about.ranks) - {f.rank for f in held.files.values() if f.group == "index"}
-                ):
-                    self._persister.fail(held.id, never_whole(held.id.step, missing))
-        with contextlib.suppress(SlurmflashError):  # nodes stay for as long as they know a persist to be pending
-            self._tell()
-        failure = self._persister.drain()
-        if not self.savers:  # else `_run` tells them
-            with contextlib.suppress(SlurmflashError):
-                self._tell()
+        assert self.status
+        incomplete = None if self._tracker.waiting else self._incomplete
+        if self.whole and self.planner.uncommitted(self.whole):
+            self.persister.add(self.status.history, self.whole)
+        failure = yield from self.persister.drain(deadline)
+        if incomplete and not failure:
+            self.persister.give_up(incomplete, _INCOMPLETE)
+            return self.persister.failure
         return failure
 
-    def stop(self) -> None:
-        self._stopped = True
-        self._wake()
+    def announce(self) -> Task[None]:
+        """Waits until the nodes know of all changes so far."""
+        self._touch()
+        changes = self._changes
+        if not (yield Until(lambda: self._announced >= changes, 3 * QUICK_S)) or self._hold_error:
+            raise self._hold_error or PeerError("the nodes did not confirm what they hold")
 
-    def _wake(self) -> None:
-        with self._lock:
-            self._dirty = True
-            self._lock.notify_all()
+    def _touch(self) -> None:
+        self._changes += 1
 
-    def _open(self) -> None:
-        seals, errors = self._peers.each(
-            self._nodes, "survey", list[Seal], QUICK_S, settings=self._settings, key=self.key, savers=self.savers
-        )
-        self._tolerate(errors)
-        attempt, self._denied = attempts.begin(self._store, self._world.attempt if self.savers else None)
-        self._start.survey(plan.gather(seals, attempt.history))
-        self._persister.changed = self._wake
-        self._begin(attempt.history)
-        self._bases = [*filter(None, [self._whole])]
-        self._status = Status(key=self.key, attempt=attempt.number, history=attempt.history, problem=self._denied)
-        self._tell()
-        if self.savers:
-            threading.Thread(target=self._run, name="hub", daemon=True).start()
-            if self._settings.mirrors and sum(bool(node.ranks) for node in self._nodes) > 1:
-                copier = Mirror(self.key, attempt.history, self._peers, self._settings, self._emit)
-                copier.start(self._next_to_mirror, self._hold_mirrored)
-
-    def _begin(self, history: str) -> None:
-        start = self._start
-        self._whole = start.memory.id if start.memory else None
-        # Before a rewind nothing is persisted: that commit would be void, and might retire the step asked for.
-        owed = [] if start.rewinding else start.owed
-        self._persister.drop(unless=lambda snapshot: snapshot in owed)
-        for snapshot in owed:
-            self._persister.add(history, snapshot)
-        if self._whole and start.uncommitted(self._whole) and not start.rewinding:
-            self._unpersisted = self._whole
-
-    def _tolerate(self, errors: dict[Node, SlurmflashError]) -> None:
-        """A node without workers only lends its memory, and may be gone."""
-        self._nodes = [node for node in self._nodes if node.ranks or node not in errors]
-        for node, error in errors.items():
-            if node.ranks:
-                raise error
-
-    def _hold_base(self, snapshot: SnapshotId) -> None:
-        with self._talking:
-            self._bases = [*([self._start.memory.id] if self._start.memory else []), snapshot]
-            self._tell()
-
-    def _tell(self, asked: Sequence[SnapshotId] = (), **changes: Any) -> set[SnapshotId]:
-        """Sends the status, if there is news. Returns those of `asked` that every shelf has."""
-        with self._talking:
-            assert self._status
-            status = replace(self._status, **changes)
-            pending = self._persister.pending
-            waiting = [s.serial - 1 if s.attempt == status.attempt else -1 for s in pending]
-            self._status = replace(
-                status,
-                holds=(*asked, *self._bases, *filter(None, [self._whole]), *pending, *self.lender.lent),
-                mirror_holds=tuple(self._mirrored),
-                settled=min([status.seen, *waiting]),
-                failure=self._persister.failure,
-            )
-            if self._status == self._sent:
-                return set()
-            self._sent = None
-            answers, errors = self._peers.each(
-                self._nodes, "obey", set[SnapshotId], QUICK_S, url=self._settings.dir, status=self._status, asked=asked
-            )
-            self._tolerate(errors)
-            self._sent = self._status
-            if not self._bases:  # the spares' memory is of no more use
-                self._nodes = [node for node in self._nodes if node.ranks]
-            return set(asked).intersection(*answers.values())
-
-    def _run(self) -> None:
-        began = reached = time.monotonic()
-        rounds: list[Round] = []
-        while not self._stopped:
-            with self._lock:
-                self._lock.wait_for(lambda: self._dirty, _TICK_S)
-                rounds, self._rounds, self._dirty = rounds + self._rounds, [], False
-                problem, echo = self._ledger.problem(time.monotonic(), self._settings.saver_timeout)
-                deserted = self._ledger.deserted and not self._world.managed
-            try:
-                with self._talking:
-                    assert self._status
-                    if self._unpersisted and (rounds or time.monotonic() - began > _HEAD_START_S):
-                        self._persister.add(self._status.history, self._unpersisted)
-                        self._unpersisted = None
-                    changes = self._confirm(rounds) if rounds else {}
-                    rounds = []
-                    self._tell(problem=self._denied or problem, echo=echo, **changes)
-                reached = time.monotonic()
-                if deserted:
-                    self.flush()
-                    self._tell(over=True)
-                    return
-            except SlurmflashError as error:
-                if not self._stopped and (deserted or time.monotonic() - reached > self._settings.saver_timeout):
-                    self._give_up(error, over=deserted)
-                    return
-
-    def _give_up(self, error: SlurmflashError, *, over: bool) -> None:
+    def _run(self, deadline: float) -> Task[None]:
         try:
-            self._tell(problem=str(error), echo=True, over=over)
-        except SlurmflashError:
-            self._emit("warning", f"saves can no longer be confirmed: {error}")
+            self.status = yield from self._open(deadline)
+        except SlurmflashError as error:
+            self.open_error = error
+            return
+        if self.savers:
+            self._tasks.spawn(self._persist_base(), self)
+            self._tasks.spawn(self._check_first_save(self.status), self)
+            self._tasks.spawn(self._mirror.run(self.status.history, lambda: None if self._bases else self.whole), self)
+        yield from self._keep_nodes_told(self.status)
 
-    def _confirm(self, rounds: list[Round]) -> dict[str, Any]:
-        assert self._status
-        ids = [SnapshotId(self._status.attempt, done.serial, done.step) for done in rounds]
-        self._sent = None
-        held = self._tell(ids)
-        for snapshot, done in zip(ids, rounds, strict=True):
-            if done.persist and snapshot in held:
-                self._persister.add(self._status.history, snapshot)
-            elif done.persist:
-                self._persister.fail(snapshot, "a rank had given it up, or left out state that it shared")
+    def _open(self, deadline: float) -> Task[SessionStatus]:
+        tasks, settings = self._tasks, self._settings
+        request = TakeInventory(settings, self.key, self.savers, tasks.here.name, next(tasks.numbers))
+        self.inventories, errors = yield from tasks.ask(tasks.answering(), request)
+        _raise_unless_spares(errors)
+        at_least = tasks.world.attempt if self.savers else None
+        attempt, history, self._problem = yield from tasks.storage(BeginAttempt(settings, at_least), deadline)
+        if not self.savers:  # a folder that vanished under the workers gets their last save, as it got their persists
+            statuses = [inventory.status for inventory in self.inventories.values()]
+            history = next((status.history for status in statuses if status and status.seen), history)
+        seals = {node: inventory.seals for node, inventory in self.inventories.items()}
+        yield from self.planner.survey(plan.gather(seals, history), deadline)
+        self.persister.follow(self._touch)
+        status = self._begin(SessionStatus(key=self.key, attempt=attempt, history=history))
+        self._bases = [*filter(None, [self.whole])]
+        if not self.savers:  # the rest of a partial snapshot may come back, or be there for the next launch
+            self._bases += [held.id for held in self.planner.partial]
+        status = self._updated(status, ())
+        yield from self._hold(status, ())
+        return status
+
+    def _begin(self, status: SessionStatus) -> SessionStatus:
+        """Starts from the newest snapshot in memory, and takes up the persists that earlier workers did not get."""
+        self.whole = self.planner.memory.id if self.planner.memory else None
+        # Before a rewind nothing is persisted: that commit would be void, and might retire the step asked for.
+        owed = [] if self.planner.rewinding else self.planner.owed
+        self.persister.keep_only(owed)
+        for snapshot in owed:
+            self.persister.add(status.history, snapshot)
+        return replace(status, newest=self.whole)
+
+    def _persist_base(self) -> Task[None]:
+        """Commits what the workers resume from, if that is only in memory."""
+        assert self.status
+        yield Until(lambda: not self.planner.rewinding)
+        if (base := self.planner.memory) and self.planner.uncommitted(base.id):
+            yield Until(lambda: self._rounds, _HEAD_START_S)
+            if base.id in self._bases:
+                self.persister.add(self.status.history, base.id)
+
+    def _hold_base(self, snapshot: SnapshotId) -> Task[None]:
+        self._bases = [*([self.planner.memory.id] if self.planner.memory else []), snapshot]
+        return self.announce()
+
+    def _keep_nodes_told(self, sent: SessionStatus | None) -> Task[None]:
+        """The only sender of `Hold` once the session is open, so that the nodes get the statuses in order."""
+        reached = self._tasks.now
+        while True:
+            yield Until(lambda: self._changes > self._announced, _TICK_S)
+            assert self.status
+            changes, count, attempt = self._changes, len(self._rounds), self.status.attempt
+            wanted = [done for at, done in enumerate(self._rounds) if done.persist or at >= count - _ASKED]
+            asked = tuple(SnapshotId(attempt, done.serial, done.step) for done in wanted)
+            status = self.status = self._updated(self.status, asked)
+            try:
+                if asked or status != sent:
+                    sent = None
+                    held = yield from self._hold(status, asked)
+                    sent = status
+                    if asked:
+                        del self._rounds[:count]
+                        self._confirm(dict(zip(asked, wanted, strict=True)), held)
+                self._hold_error, reached = None, self._tasks.now
+            except SlurmflashError as error:
+                self._hold_error = error
+                if self._tasks.now - reached > self._settings.saver_timeout and not self._problem:
+                    self._problem = str(error)
+                    self._tasks.emit("warning", f"saves can no longer be confirmed: {error}")
+            self._announced = changes
+
+    def _updated(self, status: SessionStatus, asked: Sequence[SnapshotId]) -> SessionStatus:
+        pending = self.persister.pending
+        waiting = [snapshot.serial - 1 if snapshot.attempt == status.attempt else -1 for snapshot in pending]
+        problem, echo = self._tracker.problem(self._tasks.now, self._settings.saver_timeout)
+        return replace(
+            status,
+            holds=(*asked, *self._bases, *filter(None, [self.whole]), *pending, *self.readers.held),
+            mirror_holds=tuple(self._mirror.held),
+            newest=asked[-1] if asked else status.newest,
+            settled=min([status.seen, *waiting]),
+            failure=self.persister.failure,
+            problem=self._problem or problem,
+            echo=bool(self._hold_error) if self._problem else echo,
+        )
+
+    def _hold(self, status: SessionStatus, asked: tuple[SnapshotId, ...]) -> Task[set[SnapshotId]]:
+        """Returns those of `asked` that every node has. Spares are told only while their memory may be of use."""
+        tasks = self._tasks
+        nodes = [
+            node for node in self.inventories if node.ranks or (self._with_spares and node.name not in tasks.silent)
+        ]
+        self._with_spares = bool(self._bases or not self.savers)  # else this one lets them free it
+        answers, errors = yield from tasks.ask(nodes, Hold(self._settings.dir, status, asked, next(tasks.numbers)))
+        _raise_unless_spares(errors)
+        return set(asked).intersection(*answers.values())
+
+    def _confirm(self, rounds: dict[SnapshotId, Round], held: set[SnapshotId]) -> None:
+        assert self.status
+        for snapshot, done in rounds.items():
             if done.persist:
                 self._cadence.persist_unconfirmed = False
-        if not held:
-            return {"seen": ids[-1].serial}
-        self._whole, self._bases = max(held), []
-        if not self._measured:
-            self._measured = True
-            if not self._source:
-                self._start.warn_if_behind(self._whole.step)
-            self.lender.hold(self._whole)
-            threading.Thread(target=self._check_fit, args=(self._status.history, self._whole), daemon=True).start()
-        with self._lock:
-            self._lock.notify_all()
-        return {"seen": ids[-1].serial, "whole": self._whole.serial}
+                if snapshot in held:
+                    self.persister.add(self.status.history, snapshot)
+                else:
+                    self.persister.give_up(snapshot, _INCOMPLETE)
+        newest = max(rounds)
+        self._incomplete = None if newest in held else newest
+        self.status = replace(self.status, seen=newest.serial)
+        if held:
+            self.whole, self._bases = max(held), []
+            self.status = replace(self.status, whole=self.whole.serial)
+        self._touch()
 
-    def _check_fit(self, history: str, snapshot: SnapshotId) -> None:
+    def _check_first_save(self, status: SessionStatus) -> Task[None]:
+        """Warns if the script has forgotten to load, or its checkpoints will not fit."""
+        yield Until(lambda: self.status and self.status.whole)
+        assert self.whole
+        if not self._source:
+            self.planner.warn_if_behind(self.whole.step)
+        self.readers.held.append(snapshot := self.whole)
         with contextlib.suppress(SlurmflashError):
             try:
-                size = sum(f.size for f in holdings(self._peers, self._settings.dir, history, snapshot).files.values())
+                held = yield from locate(self._tasks, self._settings.dir, status.history, snapshot)
             finally:
-                self.lender.give_back(snapshot)
-            if text := retention.shortage(self._store, self._settings, size, len(self._start.listing.commits)):
-                self._emit("warning", text)
+                self.readers.release(snapshot)
+            size, present = sum(file.size for file in held.files.values()), len(self.planner.listing.commits)
+            if text := (yield from self._tasks.storage(CheckRoom(self._settings, size, present))):
+                self._tasks.emit("warning", text)
 
-    def _next_to_mirror(self, tried: SnapshotId | None) -> SnapshotId | None:
-        """Waits for a whole snapshot other than that one, and holds it. None at the session's end."""
-        with self._lock:
-            self._lock.wait_for(lambda: self._stopped or (self._whole != tried and not self._bases))
-        with self._talking:
-            if self._stopped or not self._whole:
-                return None
-            self._mirrored = [*self._mirrored, self._whole]  # the shelves learn this no later than its release
-            return self._whole
+    def _end(self) -> Task[None]:
+        """All savers have left, and there are no agents to run a final flush."""
+        try:
+            yield from self.announce()
+            yield from self.flush()
+        except SlurmflashError as error:
+            self._problem = str(error)
+            self._tasks.emit("warning", f"the last save is not committed: {error}")
+        assert self.status
+        self.status = replace(self.status, over=True)
+        self._touch()
 
-    def _hold_mirrored(self, snapshots: list[SnapshotId]) -> None:
-        with self._talking:
-            self._mirrored = snapshots
-        self._wake()
+
+def _raise_unless_spares(errors: Errors) -> None:
+    for node, error in errors.items():
+        if node.ranks:
+            raise error

@@ -1,4 +1,4 @@
-"""The hub's pure account of who has saved what."""
+"""Tracks which ranks have made each call of `save`, and names those that keep one from being whole."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ def never_whole(step: int, missing: list[int]) -> str:
     return f"{name_ranks(missing)} never saved step {step}; {_REMEDY}"
 
 
-class Report(Struct, frozen=True, array_like=True):
+class SaveReport(Struct, frozen=True, array_like=True):
     """A rank has sealed a save or, with serial 0, has left."""
 
     rank: int
@@ -33,7 +33,7 @@ class Round:
     ranks: list[int] = field(default_factory=list)
 
 
-class Ledger:
+class SaveTracker:
     def __init__(self, savers: tuple[int, ...]) -> None:
         self._savers = savers
         self._open: dict[int, Round] = {}
@@ -44,14 +44,22 @@ class Ledger:
 
     @property
     def deserted(self) -> bool:
-        return self._left.issuperset(self._savers)
+        return len(self._left) == len(self._savers)
+
+    @property
+    def waiting(self) -> bool:
+        """Whether some ranks have made a save that others have not."""
+        return bool(self._open)
+
+    def expects(self, rank: int) -> bool:
+        return rank in self._serials
 
     @property
     def troubled(self) -> bool:
         """Whether a report may be news, even if it completes no round."""
         return bool(self._left or self._mismatch)
 
-    def record(self, report: Report, now: float) -> Round | None:
+    def record(self, report: SaveReport, now: float) -> Round | None:
         """Returns the round that this report completes. A report that is sent twice counts once."""
         if not report.serial:
             self._left.add(report.rank)

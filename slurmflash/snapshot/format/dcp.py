@@ -1,86 +1,199 @@
-"""Derives what stock `torch.distributed.checkpoint` needs from a persist's tables and indexes.
+"""Writes what stock `torch.distributed.checkpoint` needs to read a snapshot: its `.metadata`, and its plain values.
+
+`.metadata` is a pickle with an entry for each box of each tensor: millions in a large job. So it is made in steps:
+
+1. Each node turns its own files' tables into a `tensor_part`, and their indexes into a `value_part`.
+2. `assemble` joins the tensor parts into a stretch of the pickle. It refers to files by their place in the pickle's
+   memo, and so serves every commit of a state with the same structure.
+3. `complete` puts one commit's file names before that stretch, and its plain values after it.
 
 Like DCP itself, it shows the lowest rank's copy where several ranks have their own under one key.
 """
 
 import base64
-import functools
 import math
+import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import lru_cache, partial
+from typing import Any
+
+import msgspec
+from msgspec import Struct
 
 from slurmflash.snapshot.format import index, torchfile
 from slurmflash.snapshot.format.model import File
-from slurmflash.snapshot.format.torchfile import Call, Global, Instance
-from slurmflash.store import Store
+from slurmflash.snapshot.format.torchfile import Global, Instance, Pickled, Reduce, opcodes, recall, remember
 
-T = TypeVar("T")
 METADATA = "metadata"
 VALUES = "values.distcp"
+ReadBytes = Callable[[str, int, int], bytes | None]  # by a file's name, a start and a length
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, msgspec.DecodeError)  # bad input
 _TENSORS = ("tensor", "ndarray")
+_MODULE = "torch.distributed.checkpoint.metadata"
+_COMMON: tuple[Any, ...] = (  # the first entries of the memo, which each box uses
+    Global(_MODULE, "MetadataIndex"),
+    Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
+    *("fqn", "offset", "relative_path", "length"),
+    *({}, {}),  # these become `state_dict_metadata` and `storage_data`
+)
+_INDEX, _INFO, _FQN, _OFFSET, _PATH, _LENGTH, _DESCRIBED, _PLACES = map(recall, range(len(_COMMON)))
+_NEW = pickle.EMPTY_TUPLE + pickle.NEWOBJ + pickle.EMPTY_DICT + pickle.MARK  # after a class, and before its fields
+_BUILT = pickle.SETITEMS + pickle.BUILD
+_Leaf = tuple[str, bytes, bytes | None]  # a dotted key, its pickled path and, unless it is a tensor, its value
 
 
-def read_each(read: Callable[[str], T], keys: Iterable[str]) -> dict[str, T]:
-    keys = list(keys)
-    with ThreadPoolExecutor(8) as threads:
-        return dict(zip(keys, threads.map(read, keys), strict=True))
+class _TensorPart(Struct, array_like=True):
+    boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]  # offsets and sizes
+    tensors: dict[str, msgspec.Raw]  # each a `_Tensor`, decoded only when its turn comes
 
 
-def derive(store: Store, folder: str, files: Sequence[File]) -> dict[str, bytes]:
-    def read(name: str) -> Any:
-        key = f"{folder}/{name}"
-        if name.endswith(".json"):
-            return index.read_index(store.get(key), store.url(key))
-        return index.read_table(functools.partial(store.get, key), store.url(key))
+class _Tensor(Struct, array_like=True):
+    dtype: str
+    shape: tuple[int, ...]
+    # Which file, which box (-1 if it is empty), whether its role is "part", and its pickled place in the file.
+    pieces: list[tuple[int, int, bool, bytes]]
 
-    contents = read_each(read, [file.name for file in sorted(files, key=lambda file: file.rank)])
-    inner = folder.partition("/")[2]
-    described: dict[str, Instance] = {}
-    paths: dict[str, tuple[Any, ...]] = {}
-    places: dict[Instance, Instance] = {}
-    values = bytearray()
 
-    for name in [name for name in contents if name.endswith(".json")]:
-        for path, node in _leaves((), contents[name]["state"]):
-            if (key := ".".join(map(str, path))) not in paths:
-                paths[key] = path
-                if index.tag_of(node) not in _TENSORS:
-                    value = index.value(node, _stand_in)
-                    data = value if index.tag_of(node) == "serialized" else torchfile.saved(value)
-                    described[key] = _instance("BytesStorageMetadata")
-                    places[_instance("MetadataIndex", fqn=key, index=None)] = _place(
-                        inner, VALUES, len(values), len(data)
-                    )
-                    values += data
+def tables_among(files: Iterable[File]) -> list[File]:
+    """The files that hold tensors, the lowest rank's first."""
+    return sorted((f for f in files if f.name.endswith(".distcp") and not f.path), key=lambda f: (f.rank, f.name))
 
-    first: dict[str, index.Item] = {}
-    taken = set()
-    for name in [name for name in contents if name.endswith(".distcp")]:
-        table, body = contents[name]
-        for item in table.items:
-            if item.key not in described:
-                first[item.key], described[item.key] = item, _tensor(item)
-            lead = first.get(item.key)
-            fits = lead is not None and (item is lead or item.role == lead.role == "part")
-            if fits and (item.length or not math.prod(item.shape)) and (item.key, item.offsets) not in taken:
-                taken.add((item.key, item.offsets))
-                offsets, chunks = torchfile.size(item.offsets), described[item.key].state["chunks"]
-                at = _instance("MetadataIndex", fqn=item.key, offset=offsets, index=len(chunks))
-                places[at] = _place(
-                    inner, name, body + item.start - item.before, item.before + item.length + item.after
+
+def indexes_among(files: Iterable[File]) -> list[File]:
+    return sorted((f for f in files if f.name.endswith(".json") and not f.path), key=lambda f: f.rank)
+
+
+def tensor_part(files: Iterable[File], read: ReadBytes, where: str) -> bytes:
+    tables = (index.table_bytes(partial(read, f.name), f"{where}/{f.name}") for f in tables_among(files))
+    return _tensor_part(tuple(tables))
+
+
+@lru_cache(maxsize=2)
+def _tensor_part(tables: tuple[bytes, ...]) -> bytes:
+    boxes: dict[tuple[tuple[int, ...], tuple[int, ...]], int] = {}
+    tensors: dict[str, _Tensor] = {}
+    for number, data in enumerate(tables):
+        body = index.body_start(len(data))
+        for item in msgspec.json.decode(data, type=index.Table).items:
+            tensor = tensors.setdefault(item.key, _Tensor(item.dtype, item.shape, []))
+            if item.role == "part" or not tensor.pieces:
+                counts = item.length or not math.prod(item.shape)
+                box = boxes.setdefault((item.offsets, item.sizes), len(boxes)) if counts else -1
+                span = _span(body + item.start - item.before, item.before + item.length + item.after)
+                tensor.pieces.append((number, box, item.role == "part", span))
+    encoded = {key: msgspec.Raw(msgspec.msgpack.encode(tensor)) for key, tensor in tensors.items()}
+    return msgspec.msgpack.encode(_TensorPart(list(boxes), encoded))
+
+
+def value_part(files: Iterable[File], read: ReadBytes, where: str) -> bytes:
+    """For each rank, the leaves of its state that no lower rank here has."""
+    found: list[list[_Leaf]] = []
+    known, previous = set(), None
+    for file in indexes_among(files):
+        state = index.read_index(read(file.name, 0, file.size), f"{where}/{file.name}")["state"]
+        found.append([])
+        for path, node in _leaves((), state) if state != previous else ():
+            if (key := ".".join(map(str, path))) not in known:
+                known.add(key)
+                found[-1].append((key, opcodes(path), _saved(node)))
+        previous = state
+    return msgspec.msgpack.encode(found)
+
+
+def read_value_part(data: bytes) -> list[list[_Leaf]]:
+    return msgspec.msgpack.decode(data, type=list[list[_Leaf]])
+
+
+def assemble(parts: Sequence[tuple[list[int], bytes]]) -> tuple[bytes, list[str]]:
+    """Each part comes with the places of its files among all. Returns the stretch of the pickle, and its keys."""
+    out, files = bytearray(), [recall(len(_COMMON) + at) for at in range(sum(len(places) for places, _ in parts))]
+    memo: dict[object, bytes] = {}
+
+    def kept(name: object, value: Any) -> bytes:
+        if name not in memo:
+            memo[name] = recall(number := len(_COMMON) + len(files) + len(memo))
+            out.extend(remember(number, value))
+        return memo[name]
+
+    def box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[bytes, bytes]:
+        at = kept(offsets, torchfile.size(offsets))
+        chunk = _instance("ChunkStorageMetadata", offsets=Pickled(at), sizes=torchfile.size(sizes))
+        return at, kept((offsets, sizes), chunk)
+
+    by_key = defaultdict(list)
+    for places, data in parts:
+        part = msgspec.msgpack.decode(data, type=_TensorPart)
+        boxes = [box(*each) for each in part.boxes]
+        for key, raw in part.tensors.items():
+            by_key[key].append((places, boxes, raw))
+    decode = msgspec.msgpack.Decoder(_Tensor).decode
+    for key, entries in by_key.items():
+        tensors = [(places, boxes, decode(raw)) for places, boxes, raw in entries]
+        lead = min(tensors, key=lambda each: each[0][each[2].pieces[0][0]])[2]
+        pieces = [
+            (places[file], boxes[at] if at >= 0 else None, is_part, span)
+            for places, boxes, tensor in tensors
+            for file, at, is_part, span in tensor.pieces
+        ]
+        pieces.sort(key=lambda piece: piece[0])
+        name, chunks = kept(key, key), {}
+        out += _PLACES + pickle.MARK
+        for file, where, _, span in [piece for piece in pieces if piece[2]] if pieces[0][2] else pieces[:1]:
+            if where and where[0] not in chunks:
+                chunks[where[0]] = where[1]
+                out += b"".join(
+                    (_INDEX, _NEW, _FQN, name, _OFFSET, where[0], _BUILT, _INFO, _NEW, _PATH, files[file], span)
                 )
-                chunks.append(_instance("ChunkStorageMetadata", offsets=offsets, sizes=torchfile.size(item.sizes)))
+        out += pickle.SETITEMS + pickle.POP
+        out += _set(_DESCRIBED, name, opcodes(_described(lead, [Pickled(b"".join(chunks.values()))])))
+    return bytes(out), list(by_key)
 
+
+def complete(
+    folder: str, tables: Sequence[str], tensors: bytes, keys: Sequence[str], ranks: Iterable[list[_Leaf]]
+) -> dict[str, bytes]:
+    """The two files that DCP needs. `tensors` and `keys` are from `assemble`, and `ranks` from the value parts."""
+    out = [pickle.PROTO + b"\x02"]
+    out += [remember(at, value) for at, value in enumerate([*_COMMON, *(f"{folder}/{name}" for name in tables)])]
+    out.append(tensors)
+    leaves: dict[str, _Leaf] = {}
+    for own in ranks:
+        for leaf in own:
+            leaves.setdefault(leaf[0], leaf)
+    values, paths = bytearray(), {key: Pickled(leaves[key][1]) if key in leaves else (key,) for key in keys}
+    for key, path, data in leaves.values():
+        if data is not None:
+            paths[key] = Pickled(path)
+            place = _INFO + _NEW + _PATH + opcodes(f"{folder}/{VALUES}") + _span(len(values), len(data))
+            out.append(_set(_PLACES, opcodes(_instance("MetadataIndex", fqn=key, index=None)), place))
+            out.append(_set(_DESCRIBED, opcodes(key), opcodes(_instance("BytesStorageMetadata"))))
+            values += data
     metadata = _instance(
         "Metadata",
-        state_dict_metadata=described,
-        planner_data={key: paths.get(key, (key,)) for key in described},
-        storage_data=places,
+        state_dict_metadata=Pickled(_DESCRIBED),
+        planner_data=paths,
+        storage_data=Pickled(_PLACES),
         storage_meta=None,
         version="1.0.0",
     )
-    return {VALUES: bytes(values), METADATA: torchfile.dumps(metadata)}
+    return {VALUES: bytes(values), METADATA: b"".join([*out, opcodes(metadata), pickle.STOP])}
+
+
+def _set(mapping: bytes, key: bytes, value: bytes) -> bytes:
+    return mapping + key + value + pickle.SETITEM + pickle.POP
+
+
+def _span(offset: int, length: int) -> bytes:
+    """The end of a `_StorageInfo`."""
+    return _OFFSET + opcodes(offset) + _LENGTH + opcodes(length) + _BUILT
+
+
+def _saved(node: Any) -> bytes | None:
+    if (tag := index.tag_of(node)) in _TENSORS:
+        return None
+    value = index.value(node, _stand_in)
+    return bytes(value) if tag == "serialized" else torchfile.saved(value)
 
 
 def _leaves(path: tuple[Any, ...], node: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
@@ -107,28 +220,23 @@ def _stand_in(tag: str, payload: Any) -> Any:
         case "dtype":
             return Global("torch", payload)
         case "device":
-            return Call(Global("torch", "device"), (payload,))
+            return Reduce(Global("torch", "device"), (payload,))
         case "size":
             return torchfile.size(tuple(payload))
         case "number":  # of numpy
             return index.value(payload[1])
         case "pickle":
-            return Call(Global("pickle", "loads"), (base64.b64decode(payload),))
+            return Reduce(Global("pickle", "loads"), (base64.b64decode(payload),))
     return payload
 
 
 def _instance(name: str, /, **state: Any) -> Instance:
-    return Instance(Global("torch.distributed.checkpoint.metadata", name), state)
+    return Instance(Global(_MODULE, name), state)
 
 
-def _tensor(item: index.Item) -> Instance:
-    strided = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
-    contiguous = Call(Global("torch.distributed.checkpoint.metadata", "_MEM_FORMAT_ENCODING"), (0,))
-    state = (Global("torch", item.dtype), strided, False, contiguous, False)
-    properties = Instance(Global("torch.distributed.checkpoint.metadata", "TensorProperties"), state)
-    return _instance("TensorStorageMetadata", properties=properties, size=torchfile.size(item.shape), chunks=[])
-
-
-def _place(folder: str, name: str, offset: int, length: int) -> Instance:
-    state = {"relative_path": f"{folder}/{name}", "offset": offset, "length": length}
-    return Instance(Global("torch.distributed.checkpoint.filesystem", "_StorageInfo"), state)
+def _described(tensor: _Tensor, chunks: list[Pickled]) -> Instance:
+    strided = Reduce(Global("torch.serialization", "_get_layout"), ("torch.strided",))
+    contiguous = Reduce(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
+    state = (Global("torch", tensor.dtype), strided, False, contiguous, False)
+    properties = Instance(Global(_MODULE, "TensorProperties"), state)
+    return _instance("TensorStorageMetadata", properties=properties, size=torchfile.size(tensor.shape), chunks=chunks)

@@ -62,12 +62,17 @@ def body_start(table_length: int) -> int:
     return -(-(LENGTH.size + table_length) // 64) * 64
 
 
-def read_table(read: Callable[[int, int], bytes | memoryview | None], where: str) -> tuple[Table, int]:
-    """The table, and where its offsets count from. `read` takes a start and a length."""
+def table_bytes(read: Callable[[int, int], bytes | memoryview | None], where: str) -> bytes:
+    """`read` takes a start and a length."""
     head = read(0, LENGTH.size)
     if head is None or len(head) != LENGTH.size or (length := LENGTH.unpack(head)[0]) > LONGEST_TABLE:
         raise DamagedError(f"{where} does not begin with a table of at most {LONGEST_TABLE >> 20} MiB")
-    return decode(Table, bytes(read(LENGTH.size, length) or b""), where), body_start(length)
+    return bytes(read(LENGTH.size, length) or b"")
+
+
+def read_table(read: Callable[[int, int], bytes | memoryview | None], where: str) -> tuple[Table, int]:
+    """The table, and where its offsets count from."""
+    return decode(Table, data := table_bytes(read, where), where), body_start(len(data))
 
 
 def write_index(index: dict[str, Any]) -> bytes:

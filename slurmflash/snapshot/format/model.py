@@ -1,4 +1,4 @@
-"""The words that workers, keepers and storage share. A snapshot is a set of named files."""
+"""The records that workers, checkpoint servers and storage share. A snapshot is a set of named files."""
 
 from typing import Annotated, Literal
 
@@ -35,11 +35,11 @@ class File(Struct, frozen=True, kw_only=True):
     group: str
     rank: Count  # a rank that will want it back
     checksum: str = ""  # set when it is written
-    path: Inside = ""  # for a framework's own file, what it is called in `Shown.folder`
+    path: Inside = ""  # for a framework's own file, what it is called in `Publication.folder`
 
 
-class Shown(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a commit appears to a framework, beside the `step-N` folders. `showing` carries it out."""
+class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """The names under which a framework finds a commit, beside its `step-N` folder."""
 
     folder: Inside = ""  # appears with all its files at once; "" puts them at the top
     last: Inside = ""  # the file by which the framework knows a whole folder
@@ -57,7 +57,7 @@ class About(Struct, frozen=True, kw_only=True):
     savers: tuple[Count, ...] | None = None  # None: all ranks
     layout: str = "dcp"  # of the files that a commit derives for other loaders
     pin: Annotated[str, Meta(pattern=rf"^({PIN})?\Z")] = ""
-    shown: Shown | None = None
+    shown: Publication | None = None
 
     @property
     def ranks(self) -> tuple[int, ...]:
@@ -78,29 +78,38 @@ class Seal(Record, frozen=True, kw_only=True):
     stored: bool = False  # its job ended with this or a later snapshot committed
 
 
-class Node(Struct, frozen=True, kw_only=True):
+class Peer(Struct, frozen=True, kw_only=True, cache_hash=True):
+    """A node, as the checkpoint servers know each other."""
+
     name: str
     address: str
     port: int
-    ranks: tuple[int, ...] = ()  # none for a spare, which may still lend its memory
+    incarnation: str = ""  # differs for each life of its agent, which may come back at the same port
+    ranks: tuple[int, ...] = ()  # none for a spare, whose memory may still be of use
     switches: tuple[str, ...] = ()  # those that it hangs on, where they are known
+
+    @property
+    def process(self) -> tuple[str, int, str]:
+        return self.address, self.port, self.incarnation
 
 
 class World(Struct, frozen=True, kw_only=True):
     generation: int
-    nodes: tuple[Node, ...]  # the first runs the hub
+    nodes: tuple[Peer, ...]  # the first coordinates
     attempt: int = 0  # the agents' count, which the checkpoint folder's follows where it can
     managed: bool = True  # agents will see to it that memory is persisted when workers fail
+    finished: bool = False  # the workers have done all their work, so no later attempt can make up for a lost save
 
 
-class Status(Struct, frozen=True, kw_only=True):
-    """What the hub tells every shelf. Each number is a serial of the session's attempt."""
+class SessionStatus(Struct, frozen=True, kw_only=True):
+    """What the coordinator tells every node. Each number is a serial of the session's attempt."""
 
     key: SessionKey
     attempt: int
     history: str
     holds: tuple[SnapshotId, ...] = ()
     mirror_holds: tuple[SnapshotId, ...] = ()  # the first to go when room is short
+    newest: SnapshotId | None = None  # that all ranks have saved, or else the one in memory that they began with
     whole: int = 0  # the newest that is held on all ranks
     seen: int = 0  # the newest that all ranks have saved
     settled: int = 0  # no persist up to here is pending; -1 while one of an earlier attempt is
@@ -127,7 +136,7 @@ class Source(Struct, frozen=True, kw_only=True):
     origin: Literal["memory", "storage"]
     files: dict[str, File]
     holders: dict[str, tuple[int, ...]]  # for each file, a few indexes into `nodes`
-    nodes: tuple[Node, ...]
+    nodes: tuple[Peer, ...]
     abandoned: int | None = None  # if the last rollback went to this snapshot, the step that it left
     rollbacks: int = 0  # in the folder so far
 

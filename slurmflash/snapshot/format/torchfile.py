@@ -1,6 +1,6 @@
 """Writes the bytes of `torch.save` and of pickled torch classes, without torch.
 
-That spares each commit a helper process and its import of torch. The forms are those that torch itself
+That spares each commit an import of torch. The forms are those that torch itself
 writes, which it must go on reading. Tests read them back with stock torch.
 """
 
@@ -24,7 +24,7 @@ class Global:
 
 
 @dataclass(frozen=True)
-class Call:
+class Reduce:
     function: Global
     arguments: tuple[Any, ...]
 
@@ -36,6 +36,13 @@ class Instance:
 
 
 @dataclass(frozen=True)
+class Pickled:
+    """Opcodes that are used as they are."""
+
+    data: bytes
+
+
+@dataclass(frozen=True)
 class _Persistent:
     id: tuple[Any, ...]
 
@@ -44,8 +51,22 @@ def dumps(value: Any) -> bytes:
     return b"".join([pickle.PROTO + b"\x02", *_opcodes(value), pickle.STOP])
 
 
-def size(extents: tuple[int, ...]) -> Call:
-    return Call(Global("torch", "Size"), (extents,))
+def opcodes(value: Any) -> bytes:
+    """Those that put `value` on the unpickler's stack."""
+    return b"".join(_opcodes(value))
+
+
+def remember(number: int, value: Any) -> bytes:
+    """Opcodes that put `value` into the unpickler's memo, for `recall`."""
+    return opcodes(value) + pickle.LONG_BINPUT + struct.pack("<I", number) + pickle.POP
+
+
+def recall(number: int) -> bytes:
+    return pickle.BINGET + bytes([number]) if number < 256 else pickle.LONG_BINGET + struct.pack("<I", number)
+
+
+def size(extents: tuple[int, ...]) -> Reduce:
+    return Reduce(Global("torch", "Size"), (extents,))
 
 
 def saved(value: Any) -> bytes:
@@ -64,18 +85,22 @@ def frame(dtype: str, sizes: tuple[int, ...], length: int) -> tuple[bytes, bytes
         strides.append(stride)
         stride *= max(extent, 1)
     storage = _Persistent(("storage", Global("torch.storage", "UntypedStorage"), "0", "cpu", length))
-    hooks = Call(Global("collections", "OrderedDict"), ())
+    hooks = Reduce(Global("collections", "OrderedDict"), ())
     arguments = (storage, 0, sizes, tuple(reversed(strides)), False, hooks, Global("torch", dtype))
-    pickled = dumps(Call(Global("torch._utils", "_rebuild_tensor_v3"), arguments))
+    pickled = dumps(Reduce(Global("torch._utils", "_rebuild_tensor_v3"), arguments))
     (before, after), _ = archive([*heading(pickled), ("data/0", length)])
     return before, after
 
 
 def _opcodes(value: Any) -> Iterator[bytes]:
     kind: Any = type(value)
-    if kind is Global:
+    if kind is Pickled:
+        yield value.data
+    elif kind is str:
+        yield pickle.BINUNICODE + struct.pack("<I", len(data := value.encode(errors="surrogatepass"))) + data
+    elif kind is Global:
         yield pickle.GLOBAL + f"{value.module}\n{value.name}\n".encode()
-    elif kind is Call:
+    elif kind is Reduce:
         yield from (*_opcodes(value.function), *_opcodes(value.arguments), pickle.REDUCE)
     elif kind is Instance:
         yield from (*_opcodes(value.kind), pickle.EMPTY_TUPLE, pickle.NEWOBJ, *_opcodes(value.state), pickle.BUILD)
@@ -89,7 +114,7 @@ def _opcodes(value: Any) -> Iterator[bytes]:
                 yield from _opcodes(value[item])
         yield {tuple: pickle.TUPLE, list: pickle.APPENDS, dict: pickle.SETITEMS}[kind]
     elif isinstance(value, dict):
-        yield from _opcodes(Call(Global(kind.__module__, kind.__name__), (dict(value),)))
+        yield from _opcodes(Reduce(Global(kind.__module__, kind.__name__), (dict(value),)))
     else:
         yield pickle.dumps(value, 2)[2:-1]
 

@@ -1,4 +1,4 @@
-"""A keeper's private folder in shared memory, and the clearing of those whose owners died."""
+"""A checkpoint server's private folder in shared memory, and the clearing of those whose owners died."""
 
 import contextlib
 import hashlib
@@ -29,6 +29,15 @@ class Home:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.socket = str(path / "socket")
+        self._claim()
+
+    def claim_again(self) -> None:
+        """After the folder, or its files, were deleted."""
+        self._lock.release()
+        self._claim()
+
+    def _claim(self) -> None:
+        path = self.path
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
             if not _private(path):

@@ -1,7 +1,7 @@
 """One node's slots for one checkpoint folder, and the rule for which may be written over.
 
-- A slot is held while it is in use, while the hub holds its snapshot, or while it awaits a persist.
-- A save that the hub has not yet confirmed is kept if there is room. A rank that runs ahead keeps its
+- A slot is held while it is in use, while the coordinator holds its snapshot, or while it awaits a persist.
+- A save that the coordinator has not yet confirmed is kept if there is room. A rank that runs ahead keeps its
   oldest such save, for the others to catch up with, and its newest, which in synchronous training is whole.
 - With too little room, the mirror goes first, then unconfirmed saves, and then slots move to a disk.
 """
@@ -14,16 +14,18 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError
 from slurmflash.events import Emit
-from slurmflash.snapshot.format.model import Seal, SnapshotId, Status, aligned, human
+from slurmflash.snapshot.format.model import Seal, SessionStatus, SnapshotId, aligned, human
 from slurmflash.snapshot.memory.room import room
 from slurmflash.snapshot.memory.slots import Slot
 from slurmflash.store import is_url
 
+SETTINGS = "settings.json"  # tells a later agent whose slots these are
 _UNCONFIRMED = 2  # of each rank, beside the one being written
 PREPARED = 3  # the newest whole step, the one being written, and one being persisted
 _STRAY_S = 10
@@ -37,19 +39,31 @@ class Pool:
         self._folder = folder
         self._emit = emit
         self._slots = list(Slot.find(folder))
-        self._status: Status | None = None
+        self._status: SessionStatus | None = None
         self._frozen = False
         self._users: Collection[int] = ()
         self._said: set[str] = set()
 
-    def freeze(self) -> None:
-        """Holds everything, until a new hub has said what to hold."""
+    def freeze(self, settings: Ckpt) -> None:
+        """Holds everything, until a new session's coordinator has said what to hold."""
         with self.lock:
-            self._frozen = True
+            self.settings, self._frozen = settings, True
+            self._write_settings()
             for slot in self._slots:
                 slot.layout = ""
 
-    def obey(self, status: Status, users: Collection[int]) -> None:
+    def forget_deleted(self) -> int:
+        """Drops the slots whose files someone else has deleted, and returns how many."""
+        with self.lock:
+            if not os.path.exists(self._folder / SETTINGS):
+                self._folder.mkdir(exist_ok=True)
+                self._write_settings()
+            deleted = [slot for slot in self._slots if not os.path.lexists(slot.path)]
+            for slot in deleted:
+                self._delete(slot)
+            return len(deleted)
+
+    def obey(self, status: SessionStatus, users: Collection[int]) -> None:
         with self.lock:
             self._status, self._frozen, self._users = status, False, users
             for slot in self._slots.copy():
@@ -64,12 +78,12 @@ class Pool:
         with self.lock:
             for slot in self._slots:
                 if slot.seal:
-                    with self.noting():
+                    with self._noting():
                         slot.set_seal(replace(slot.seal, stored=True))
 
     @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
-        """Around a write that only the next keeper needs. Any process may fill shared memory, if only for a moment."""
+    def _noting(self) -> Iterator[None]:
+        """Around a write that only a later agent needs. Any process may fill shared memory, if only for a moment."""
         try:
             yield
         except OSError as error:
@@ -100,7 +114,7 @@ class Pool:
         with self.lock:
             slot.pins, slot.idle = slot.pins - 1, False
             if seal:
-                with self.noting():
+                with self._noting():
                     slot.set_seal(seal)
             self.lock.notify_all()
 
@@ -191,6 +205,10 @@ class Pool:
             for slot in [slot for slot in self._slots if slot.user == user and not (slot.seal or slot.pins)]:
                 self._delete(slot)
 
+    def _write_settings(self) -> None:
+        with self._noting():
+            (self._folder / SETTINGS).write_bytes(msgspec.json.encode(self.settings))
+
     def _reuse(self, size: int, user: int | None, *, pressed: bool) -> Slot | None:
         def suits(slot: Slot) -> bool:
             stray = slot.user not in self._users and slot.size <= 2 * _padded(size)
@@ -236,7 +254,8 @@ class Pool:
         return slot
 
     def _delete(self, slot: Slot) -> None:
-        self._slots.remove(slot)
+        if slot in self._slots:
+            self._slots.remove(slot)
         slot.delete()
 
     def _being_written(self) -> bool:

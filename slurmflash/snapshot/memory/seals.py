@@ -1,4 +1,4 @@
-"""A slot's seal on file, for the next keeper. Every save changes two, so the file stays mapped.
+"""A slot's seal on file, for the node's next checkpoint server. Every save changes two, so the file stays mapped.
 
 It holds JSON and then spaces. The first byte is blanked first and written last, so a torn seal is no valid JSON.
 """

@@ -62,7 +62,7 @@ class Slot:
 
     @classmethod
     def find(cls, folder: Path) -> Iterator["Slot"]:
-        """What an earlier keeper left."""
+        """What an earlier checkpoint server left."""
         for path in folder.glob("*.slot"):
             try:
                 seal = SealFile(path.with_suffix(".seal")).read()
@@ -80,7 +80,7 @@ class Slot:
             self.reservation.wait(end)
 
     def set_seal(self, seal: Seal | None) -> None:
-        """It holds for this keeper even if it cannot be written down for the next."""
+        """It holds for this process even if it cannot be written down for the next."""
         self.seal = seal
         self.used = time.monotonic()
         self._seal_file.write(seal) if seal else self._seal_file.blank()

@@ -1,36 +1,42 @@
 """One node's side of a checkpoint folder: its slots, and the session that its workers are in."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from pathlib import Path
 
-import msgspec
-
-from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, PeerError, SlurmflashError, Superseded
-from slurmflash.events import Emit
 from slurmflash.snapshot.coordinator.cadence import Turn
-from slurmflash.snapshot.coordinator.tracker import Report
-from slurmflash.snapshot.format.model import Seal, SessionKey, SnapshotId, Status
+from slurmflash.snapshot.coordinator.messages import (
+    QUICK_S,
+    DecideTurn,
+    FindSource,
+    Hold,
+    Inventory,
+    ReportSaves,
+    TakeInventory,
+)
+from slurmflash.snapshot.coordinator.tracker import SaveReport
+from slurmflash.snapshot.format.model import SessionKey, SessionStatus, SnapshotId, Source
 from slurmflash.snapshot.memory.pool import Pool
-from slurmflash.snapshot.server.peers import QUICK_S, Peers
-from slurmflash.snapshot.server.sharing import Sharing
-from slurmflash.store import Store
+from slurmflash.snapshot.server.peers import Peers
+from slurmflash.snapshot.server.sharing import Sharers, Sharing
 
-SETTINGS = "settings.json"
 _PROBE_S = 5
+_GATHER_S = 0.25  # for this node's other ranks to make the same save, so that one message reports them all
 
 
 @dataclass
-class Session:
+class NodeSession:
     key: SessionKey
-    savers: Collection[int]  # those on this node
+    savers: tuple[int, ...]  # those on this node
+    coordinator: str
+    version: int  # of the coordinator's newest message
     sharing: Sharing
-    status: Status | None = None
-    outbox: list[Report] = field(default_factory=list)
+    status: SessionStatus | None = None
+    source: list[Source | None] = field(default_factory=list)  # once it is known
+    saved: dict[int, SnapshotId] = field(default_factory=dict)  # each rank's last save
+    outbox: list[SaveReport] = field(default_factory=list)
     persists: set[int] = field(default_factory=set)  # serials that ranks here asked to persist
     parked: int | None = None  # the lowest serial at which a rank here has parked
     reporting: bool = False
@@ -38,57 +44,72 @@ class Session:
     asking: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Shelf:
-    def __init__(
-        self, folder: Path, settings: Ckpt, store: Store, peers: Peers, emit: Emit, changed: Callable[[], None]
-    ):
-        folder.mkdir(exist_ok=True)
-        self.pool = Pool(folder, settings, emit)
-        self.store = store
-        self.session: Session | None = None
+class LocalCache:
+    def __init__(self, pool: Pool, peers: Peers, changed: Callable[[], None]):
+        self.url = pool.settings.dir
+        self.pool = pool
+        self.session: NodeSession | None = None
+        self.trained: NodeSession | None = None  # the last session of the latest workers, which outlives a flush
         self.fetching = threading.Lock()
-        self._folder = folder
+        self.borrowing = threading.Lock()
         self._peers = peers
         self._changed = changed
-        self._lock = self.pool.lock
+        self._lock = pool.lock
 
-    def survey(self, settings: Ckpt, key: SessionKey, savers: Collection[int]) -> list[Seal]:
+    @property
+    def in_use(self) -> bool:
+        """Whether a final flush has to look at this folder."""
+        return bool((self.trained and self.trained.status) or self.pool.seals())
+
+    def take_inventory(self, request: TakeInventory) -> Inventory:
         """Begins a session: from now on, nothing of an earlier one is obeyed."""
         with self._lock:
-            if key.generation < self._peers.world.generation or (self.session and key < self.session.key):
+            key, session, world = request.key, self.session, self._peers.world
+            same = session and (session.key, session.coordinator) == (key, request.coordinator)
+            late = session and (key < session.key or (same and request.version < session.version))
+            if late or key.generation != world.generation:
                 raise Superseded("a newer start of the workers has replaced this one")
-            self.session = Session(key, savers, Sharing(savers))
-            self.pool.settings = settings
-            self.store.retry_for = settings.retry_for
-            with self.pool.noting():
-                (self._folder / SETTINGS).write_bytes(msgspec.json.encode(settings))
-            self.pool.freeze()
-            self._lock.notify_all()
-            return self.pool.seals()
+            if not (session and same and request.version == session.version):
+                ranks = next((node.ranks for node in world.nodes if node.name == self._peers.name), ())
+                savers = tuple(sorted(set(request.savers).intersection(ranks)))
+                self.session = NodeSession(key, savers, request.coordinator, request.version, Sharing(savers))
+                self.trained = self.session if request.savers else self.trained
+                self.pool.freeze(request.settings)
+                self._lock.notify_all()
+            if not (trained := self.trained):
+                return Inventory(self.pool.seals(), None, {})
+            return Inventory(self.pool.seals(), trained.status, {r: trained.saved.get(r) for r in trained.savers})
 
-    def current(self, key: SessionKey) -> Session:
-        session = self.session
-        if session is None or session.key != key:
-            raise Superseded(f"a newer Checkpointer for {self.store.root} has replaced this one")
-        return session
-
-    def obey(self, status: Status, asked: Sequence[SnapshotId]) -> list[SnapshotId]:
-        """Those of `asked` that all savers here have. They are now held."""
+    def hold(self, request: Hold) -> list[SnapshotId]:
         with self._lock:
-            session = self.current(status.key)
-            session.status = status
+            status, session = request.status, self.current(request.status.key)
+            if request.version < session.version:
+                raise Superseded("a newer status has overtaken this one")
+            session.status, session.version = status, request.version
             session.persists = {serial for serial in session.persists if serial > status.settled}
             self.pool.obey(status, session.savers)
             self._lock.notify_all()
             sealed = {(s.id, s.rank) for s in self.pool.seals() if s.history == status.history}
-            whole = [s for s in asked if all((s, rank) in sealed for rank in session.savers)]
+            whole = [s for s in request.asked if all((s, rank) in sealed for rank in session.savers)]
         if session.parked is not None or status.over:
             self._changed()
         return [snapshot for snapshot in whole if snapshot.serial not in session.sharing.broken]
 
-    def share(
-        self, key: SessionKey, rank: int, serial: int, groups: Collection[str], patience: float
-    ) -> dict[str, tuple[int, ...]]:
+    def current(self, key: SessionKey) -> NodeSession:
+        session = self.session
+        if session is None or session.key != key:
+            raise Superseded(f"a newer Checkpointer for {self.url} has replaced this one")
+        return session
+
+    def check(self, key: SessionKey) -> SessionStatus:
+        """Raises if saves cannot become whole."""
+        status = self.current(key).status
+        assert status
+        if status.problem:
+            raise (PeerError if status.echo else CheckpointError)(status.problem)
+        return status
+
+    def share(self, key: SessionKey, rank: int, serial: int, groups: Collection[str], patience: float) -> Sharers:
         with self._lock:
             sharing = self.current(key).sharing
             sharing.arrive(rank, serial, groups)
@@ -97,19 +118,25 @@ class Shelf:
             return sharing.sharers(rank, serial, groups)
 
     def turn(self, key: SessionKey, call: int) -> Turn:
-        """One rank asks the hub for all on this node."""
+        """One rank asks the coordinator for all on this node."""
         session = self.current(key)
         self.check(key)
         with session.asking:
             if not session.turn.covers(call):
-                hub = self._peers.world.nodes[0]
-                session.turn = self._peers.call(hub, "turn", Turn, QUICK_S, url=self.store.root, key=key, call=call)
+                session.turn = self._peers.to_coordinator(DecideTurn(self.url, key, call), QUICK_S)
             return session.turn
+
+    def source(self, key: SessionKey) -> Source | None:
+        """What the savers resume from. One rank asks the coordinator for all on this node."""
+        session = self.current(key)
+        if not session.source:
+            session.source = [self._peers.share(FindSource(self.url, key), 3 * self.pool.settings.timeout)]
+        return session.source[0]
 
     def await_turn(self, key: SessionKey, serial: int) -> bool:
         """Waits for the persists before this one. False if storage stays behind."""
 
-        def clear(session: Session, status: Status) -> bool:
+        def clear(session: NodeSession, status: SessionStatus) -> bool:
             return status.settled >= 0 and min(session.persists, default=serial) >= serial
 
         return self._await(key, clear, self.pool.settings.max_wait)
@@ -119,60 +146,47 @@ class Shelf:
         settings = self.pool.settings
         limit = settings.saver_timeout + 2 * settings.timeout
         if not self._await(key, lambda _, status: status.settled >= serial, limit):
-            raise CheckpointError(f"waited {limit:g} s for the commits to {self.store.root}")
+            raise CheckpointError(f"waited {limit:g} s for the commits to {self.url}")
         return self.check(key).failure
 
-    def check(self, key: SessionKey) -> Status:
-        status = self.current(key).status
-        assert status
-        if status.problem:
-            raise (PeerError if status.echo else CheckpointError)(status.problem)
-        return status
+    def note(self, key: SessionKey, report: SaveReport) -> NodeSession:
+        session = self.current(key)
+        if report.serial and session.status:
+            session.saved[report.rank] = SnapshotId(session.status.attempt, report.serial, report.step)
+        if report.persist:
+            session.persists.add(report.serial)
+        return session
 
-    def report(self, key: SessionKey, report: Report) -> None:
-        """Passes it on to the hub, without waiting."""
+    def report(self, key: SessionKey, report: SaveReport) -> None:
+        """Passes it on to the coordinator, without waiting."""
         with self._lock:
-            session = self.current(key)
-            if report.persist:
-                session.persists.add(report.serial)
-            nodes = self._peers.world.nodes
-            if not nodes or nodes[0].name != self._peers.name:
-                self._queue(session, report)
-                return
-        with contextlib.suppress(Superseded):  # the hub is in this process
-            self._peers.call(nodes[0], "report", None, QUICK_S, url=self.store.root, key=key, reports=[report])
+            session = self.note(key, report)
+            if session.coordinator == self._peers.name:
+                return self._peers.to_coordinator(ReportSaves(self.url, key, (report,)), QUICK_S)
+            session.outbox.append(report)
+            if not session.reporting:
+                session.reporting = True
+                threading.Thread(target=self._forward, args=(session,), name="report", daemon=True).start()
+            self._lock.notify_all()
 
-    def _queue(self, session: Session, report: Report) -> None:
-        session.outbox.append(report)
-        if not session.reporting:
-            session.reporting = True
-            threading.Thread(target=self._report, args=(session,), name="report", daemon=True).start()
-        self._lock.notify_all()
+    def probe(self, key: SessionKey) -> None:
+        """Raises if the coordinator has died, or has ended the session."""
+        self._peers.share(ReportSaves(self.url, key), QUICK_S)
 
-    def _report(self, session: Session) -> None:
+    def _forward(self, session: NodeSession) -> None:
         while self.session is session:
             with self._lock:
                 self._lock.wait_for(lambda: session.outbox or self.session is not session)
-                reports = session.outbox.copy()
+                self._lock.wait_for(lambda: len(session.outbox) >= len(session.savers), _GATHER_S)
+                reports = tuple(session.outbox)
             try:
                 if reports and self._peers.world.generation == session.key.generation:
-                    self._to_hub(session.key, reports)
+                    self._peers.to_coordinator(ReportSaves(self.url, session.key, reports), QUICK_S)
                 del session.outbox[: len(reports)]
             except SlurmflashError:
-                time.sleep(1)  # a worker that waits for the hub finds out for itself
+                time.sleep(1)  # a worker that waits for the coordinator finds out for itself
 
-    def hub_answers(self, key: SessionKey) -> bool:
-        try:
-            self._to_hub(key, [])
-        except SlurmflashError:
-            return False
-        return True
-
-    def _to_hub(self, key: SessionKey, reports: list[Report]) -> None:
-        hub = self._peers.world.nodes[0]
-        self._peers.call(hub, "report", None, QUICK_S, url=self.store.root, key=key, reports=reports)
-
-    def _await(self, key: SessionKey, done: Callable[[Session, Status], bool], limit: float) -> bool:
+    def _await(self, key: SessionKey, done: Callable[[NodeSession, SessionStatus], bool], limit: float) -> bool:
         deadline = time.monotonic() + limit
         while True:
             with self._lock:
@@ -181,4 +195,4 @@ class Shelf:
                     return True
             if time.monotonic() >= deadline:
                 return False
-            self._to_hub(key, [])  # raises if the hub's node has died
+            self.probe(key)

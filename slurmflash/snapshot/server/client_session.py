@@ -1,25 +1,25 @@
-"""What a keeper knows of one Checkpointer. It may call over several connections, and lose any but its anchor."""
+"""What a checkpoint server knows of one Checkpointer, which may have several connections and lose all but one."""
 
 import contextlib
 from dataclasses import dataclass, field
 
 from slurmflash.snapshot.format.model import SessionKey, Source
 from slurmflash.snapshot.memory.slots import Slot
-from slurmflash.snapshot.server.cache import Shelf
+from slurmflash.snapshot.server.cache import LocalCache
 
 
 @dataclass
-class Tenant:
-    shelf: Shelf = field(init=False)  # from its first `open` on
+class ClientSession:
+    cache: LocalCache = field(init=False)  # once it has opened a folder
     key: SessionKey = field(init=False)
     rank: int = -1
-    saves: bool = False  # else it is a guest of the session
+    saves: bool = False  # else it only reads
     sealed: int = 0  # its last serial
     source: Source | None = None
-    borrowed: bool = False  # the hub holds the source for it
+    borrowed: bool = False  # the coordinator holds the source for it
     pinned: list[Slot] = field(default_factory=list)
     ahead: list[Slot] = field(default_factory=list)  # leased for its next save, which it may begin without a word
-    gone: bool = False  # its anchor has hung up
+    gone: bool = False  # its first connection has closed
 
     def release(self) -> None:
         self._unpin(self.pinned)
@@ -31,4 +31,4 @@ class Tenant:
         with contextlib.suppress(IndexError):  # the threads of two connections may both be here
             while True:
                 slot = slots.pop()
-                self.shelf.pool.unpin(slot)
+                self.cache.pool.unpin(slot)

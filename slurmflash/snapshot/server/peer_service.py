@@ -1,99 +1,112 @@
-"""What a keeper answers on the peer port, to holders of the run's token."""
+"""What a checkpoint server answers to the other nodes and to the coordinator: on its port, to holders of the token."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from slurmflash.config.ckpt import Ckpt
+from slurmflash.errors import Superseded
 from slurmflash.net.server import Bulk, Service, remote
+from slurmflash.snapshot.coordinator import messages
 from slurmflash.snapshot.coordinator.cadence import Turn
-from slurmflash.snapshot.coordinator.tracker import Report
-from slurmflash.snapshot.format.model import Node, Rewind, Seal, SessionKey, SnapshotId, Source, Status
+from slurmflash.snapshot.coordinator.core import Asked
+from slurmflash.snapshot.format.model import Seal, SessionStatus, SnapshotId
 from slurmflash.snapshot.server import transfer
-from slurmflash.snapshot.server.checkpoint_server import Keeper
-from slurmflash.snapshot.storage.catalog import Marker, checksum
+from slurmflash.snapshot.server.messages import DigestFile, ReadFile
+from slurmflash.snapshot.storage.catalog import checksum
+
+if TYPE_CHECKING:
+    from slurmflash.snapshot.server.checkpoint_server import CheckpointServer
+
+_AsTheyAre = messages.FindSource | messages.BorrowSource | messages.ReturnSource | messages.FlushSession
 
 
 class PeerService(Service):
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+    def __init__(self, server: "CheckpointServer") -> None:
+        self._server = server
 
-    # From the shelves to the hub.
+    def dropped(self, why: str) -> None:
+        self._server.emit("dropped", f"dropped a message from another node: {why}", why=why)
 
-    @remote
-    def open(
-        self, settings: Ckpt, key: SessionKey, savers: tuple[int, ...], rewind: Rewind | None, guest: bool
-    ) -> Status:
-        return self._keeper.open_hub(settings, key, savers, rewind, guest=guest).open()
+    # For the coordinator.
 
     @remote
-    def turn(self, url: str, key: SessionKey, call: int) -> Turn:
-        return self._keeper.hub(url, key).turn(call, urgent=self._keeper.parking)
+    def open(self, request: messages.OpenSession) -> SessionStatus:
+        self._server.node(request.key.generation)
+        return self._server.coordinator.ask(request)
 
     @remote
-    def source(self, url: str, key: SessionKey) -> Source | None:
-        return self._keeper.hub(url, key).source()
+    def report(self, request: messages.ReportSaves) -> None:
+        if request.reports:
+            return self._server.coordinator.post(Asked(None, request))
+        return self._server.coordinator.ask(request)
 
     @remote
-    def lend(self, url: str, key: SessionKey, rewind: Rewind | None) -> Source | None:
-        return self._keeper.hub(url, key).lend(rewind)
+    def turn(self, request: messages.DecideTurn) -> Turn:
+        return self._server.coordinator.ask(replace(request, urgent=self._server.parking))
 
     @remote
-    def give_back(self, url: str, key: SessionKey, snapshot: SnapshotId) -> None:
-        self._keeper.hub(url, key).lender.give_back(snapshot)
+    def pass_on(self, request: _AsTheyAre) -> Any:
+        return self._server.coordinator.ask(request)  # type: ignore[misc]
+
+    # From the coordinator.
 
     @remote
-    def report(self, url: str, key: SessionKey, reports: list[Report]) -> None:
-        self._keeper.report(url, key, reports)
+    def folders(self, _: messages.ListFolders) -> list[Ckpt]:
+        return [cache.pool.settings for cache in self._server.caches() if cache.in_use]
 
     @remote
-    def flush(self, url: str, key: SessionKey) -> str:
-        return self._keeper.hub(url, key).flush()
-
-    # From the hub to the shelves.
-
-    @remote
-    def folders(self) -> list[Ckpt]:
-        return [shelf.pool.settings for shelf in self._keeper.shelves() if shelf.pool.seals()]
+    def inventory(self, request: messages.TakeInventory) -> messages.Inventory:
+        with self._noting_if_late():
+            self._server.node(request.key.generation)
+            return self._server.cache_for(request.settings).take_inventory(request)
 
     @remote
-    def survey(self, settings: Ckpt, key: SessionKey, savers: tuple[int, ...]) -> list[Seal]:
-        node = self._keeper.node(key.generation)
-        here = set(savers).intersection(node.ranks if node else ())
-        return self._keeper.shelf_for(settings).survey(settings, key, here)
+    def hold(self, request: messages.Hold) -> list[SnapshotId]:
+        with self._noting_if_late():
+            return self._server.cache(request.url).hold(request)
 
     @remote
-    def obey(self, url: str, status: Status, asked: list[SnapshotId]) -> list[SnapshotId]:
-        return self._keeper.obey(url, status, asked)
+    def seals(self, request: messages.ListSeals) -> list[Seal]:
+        caches = [cache for cache in self._server.caches() if cache.url == request.url]
+        return [seal for cache in caches for seal in cache.pool.seals(request.snapshot)]
 
     @remote
-    def holdings(self, url: str, snapshot: SnapshotId | None) -> list[Seal]:
-        shelves = [shelf for shelf in self._keeper.shelves() if shelf.store.root == url]
-        return [seal for shelf in shelves for seal in shelf.pool.seals(snapshot)]
+    def write(self, request: messages.WriteFiles) -> None:
+        self._server.repair()
+        pool = self._server.cache(request.url).pool
+        transfer.write(pool, self._server.store_for(pool.settings), request, self._server.name)
 
     @remote
-    def write(self, url: str, history: str, folder: str, marker: Marker) -> None:
-        shelf = self._keeper.shelf(url)
-        transfer.write(shelf.pool, history, shelf.store, folder, marker, self._keeper.name)
+    def download(self, request: messages.DownloadFiles) -> None:
+        pool = self._server.cache(request.url).pool
+        transfer.download(pool, self._server.store_for(pool.settings), request.folder, request.wanted)
 
     @remote
-    def download(self, url: str, folder: str, wanted: Seal) -> None:
-        shelf = self._keeper.shelf(url)
-        transfer.download(shelf.pool, shelf.store, folder, wanted)
+    def mirror(self, request: messages.MirrorFiles) -> bool:
+        cache = self._server.cache(request.url)
+        cache.current(request.key)
+        return transfer.fetch(cache.pool, self._server.peers, request.wanted, request.holders, optional=True)
+
+    # From any node.
 
     @remote
-    def mirror(self, url: str, key: SessionKey, wanted: Seal, holders: dict[str, Node]) -> bool:
-        shelf = self._keeper.shelf(url)
-        shelf.current(key)
-        return transfer.fetch(shelf.pool, self._keeper.peers, wanted, holders, optional=True)
-
-    # From shelf to shelf.
+    def read(self, request: ReadFile) -> Bulk:
+        file, pool = request.file, self._server.cache(request.file.url).pool
+        return Bulk(pool.reading(file.history, file.snapshot, file.name, request.start, request.length))
 
     @remote
-    def read(
-        self, url: str, history: str, snapshot: SnapshotId, name: str, start: int = 0, length: int | None = None
-    ) -> Bulk:
-        return Bulk(self._keeper.shelf(url).pool.reading(history, snapshot, name, start, length))
+    def digests(self, request: DigestFile) -> list[str]:
+        file = request.file
+        with self._server.cache(file.url).pool.reading(file.history, file.snapshot, file.name) as view:
+            return [checksum(view[start : start + length]) for start, length in request.spans]
 
-    @remote
-    def digests(
-        self, url: str, history: str, snapshot: SnapshotId, name: str, spans: list[tuple[int, int]]
-    ) -> list[str]:
-        with self._keeper.shelf(url).pool.reading(history, snapshot, name) as view:
-            return [checksum(view[start : start + length]) for start, length in spans]
+    @contextlib.contextmanager
+    def _noting_if_late(self) -> Iterator[None]:
+        try:
+            yield
+        except Superseded as error:
+            self._server.emit("dropped", why=str(error))
+            raise

@@ -1,60 +1,60 @@
-"""Calls to the keepers of the job, this node's own included."""
+"""Sends requests to the checkpoint servers of the job, this node's own included."""
 
 import threading
-from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
-from slurmflash.errors import SlurmflashError
-from slurmflash.net.client import Client
-from slurmflash.snapshot.format.model import Node, World
+import msgspec
 
-QUICK_S = 60  # for calls that touch no storage
+from slurmflash.errors import Superseded
+from slurmflash.net.client import Client
+from slurmflash.net.wire import R, Request
+from slurmflash.snapshot.format.model import Peer, World
 
 
 class Peers:
-    def __init__(self, name: str, direct: Mapping[str, Callable[..., Any]]) -> None:
-        """`direct` answers calls to this node itself without a socket, and so without a timeout: none may wait."""
+    def __init__(self, name: str, local: Callable[[Request[Any]], Any]) -> None:
+        """`local` answers requests to this node itself, without a socket."""
         self.name = name
-        self._direct = direct
         self.token = ""
         self.world = World(generation=-1, nodes=())
         self.changed = threading.Condition()
-        self._clients: dict[tuple[str, int], Client] = {}
-        self._threads = ThreadPoolExecutor(1024, "peers")  # they start only when needed
+        self._local = local
+        self._clients: dict[tuple[str, int, str], Client] = {}
+        self._shared: dict[bytes, Future[Any]] = {}
 
     def enter(self, world: World) -> None:
-        """Also ends any call to a node that is no longer there, which would else run into its timeout."""
+        """Closes the connections to processes that are no longer there, which also ends any call to them."""
         with self.changed:
             self.world = world
-            for address in self._clients.keys() - {(node.address, node.port) for node in world.nodes}:
-                self._clients.pop(address).close()
+            for process in self._clients.keys() - {node.process for node in world.nodes}:
+                self._clients.pop(process).close()
             self.changed.notify_all()
 
-    def call(self, node: Node, name: str, returns: Any, timeout: float, /, **arguments: Any) -> Any:
-        if node.name == self.name and name in self._direct:
-            try:
-                return self._direct[name](**arguments)
-            except OSError as error:
-                raise SlurmflashError(str(error)) from None
+    def call(self, node: Peer, request: Request[R], timeout: float, into: memoryview | None = None) -> R:
+        if node.name == self.name and into is None:
+            result: R = self._local(request)
+            return result
         with self.changed:
-            if (address := (node.address, node.port)) not in self._clients:
-                self._clients[address] = Client(f"node {node.name}", address, self.token)
-            client = self._clients[address]
-        return client.call(name, returns, timeout, **arguments)
+            if node.process not in self._clients:
+                self._clients[node.process] = Client(f"node {node.name}", (node.address, node.port), self.token)
+            client = self._clients[node.process]
+        return client.call(request, timeout, into)
 
-    def each(
-        self, nodes: Collection[Node], name: str, returns: Any, timeout: float, /, **common: Any
-    ) -> tuple[dict[Node, Any], dict[Node, SlurmflashError]]:
-        """Calls all at once: the answers, and the errors. A mapping gives each node's own arguments."""
-        calls = nodes if isinstance(nodes, Mapping) else {node: {} for node in nodes}
-        answers, errors = {}, {}
+    def to_coordinator(self, request: Request[R], timeout: float) -> R:
+        if not (nodes := self.world.nodes):
+            raise Superseded("the job has ended")
+        return self.call(nodes[0], request, timeout)
 
-        def call(node: Node) -> None:
+    def share(self, request: Request[R], timeout: float) -> R:
+        """As `to_coordinator`, but ranks that ask the same at the same time share one request and one connection."""
+        key, own = msgspec.json.encode(request), Future[R]()
+        if (answer := self._shared.setdefault(key, own)) is own:
             try:
-                answers[node] = self.call(node, name, returns, timeout, **common, **calls[node])
-            except SlurmflashError as error:
-                errors[node] = error
-
-        list((map if len(calls) == 1 else self._threads.map)(call, calls))
-        return {node: answers[node] for node in calls if node in answers}, errors
+                own.set_result(self.to_coordinator(request, timeout))
+            except Exception as error:  # noqa: BLE001 (every caller gets it)
+                own.set_exception(error)
+            del self._shared[key]
+        result: R = answer.result()
+        return result

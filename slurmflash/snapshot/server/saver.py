@@ -1,4 +1,4 @@
-"""The keeper of a node that has no agent, under torchrun or plain python. The first worker starts it.
+"""The checkpoint server of a node that has no agent, under torchrun or plain python. The first worker starts it.
 
 It outlives its workers for as long as it takes to persist their newest whole step. After a crash it leaves
 the slots in place, for the restarted workers to resume from.
@@ -14,44 +14,45 @@ from typing import Any
 
 import filelock
 
-from slurmflash.errors import PeerError, UsageError
+from slurmflash.errors import PeerError, SlurmflashError, UsageError
 from slurmflash.net.address import listen
-from slurmflash.net.server import Server, remote
-from slurmflash.snapshot.format.model import Node, World
+from slurmflash.net.server import remote
+from slurmflash.snapshot.format.model import Peer, SessionKey
 from slurmflash.snapshot.memory.home import Home
-from slurmflash.snapshot.server.checkpoint_server import Keeper
-from slurmflash.snapshot.server.peer_service import PeerService
+from slurmflash.snapshot.server.cache import LocalCache
+from slurmflash.snapshot.server.checkpoint_server import CheckpointServer
+from slurmflash.snapshot.server.messages import AttachSaver, CloseSaver, EnterWorld
 from slurmflash.snapshot.server.worker_service import WorkerService
 
 _FIRST_WORKER_S = 60
 _HANDOVER_S = 2  # the hang-up of a dead worker may arrive after its successor
-_HUB_SILENCE_S = 5
+_PROBE_S = 5
 
 
 class Saver:
     def __init__(self, home: Home, name: str) -> None:
         self.changed = threading.Condition()
-        self.keeper = Keeper(home, name, _say, self._notify)
+        self.server = CheckpointServer(home, name, _say, self._notify)
         self.workers = 0
         self.crashed = False
         self.ending = False
         self._home = home
-        self._node: Node | None = None
+        self._node: Peer | None = None
 
-    def attach(self, token: str, address: str) -> Node | None:
+    def attach(self, token: str, address: str) -> Peer | None:
         with self.changed:
-            if token != self.keeper.peers.token:
-                if not self.changed.wait_for(lambda: not self.workers or token == self.keeper.peers.token, _HANDOVER_S):
+            if token != self.server.peers.token:
+                if not self.changed.wait_for(lambda: not self.workers or token == self.server.peers.token, _HANDOVER_S):
                     return None
             if self.ending:
                 raise PeerError("the saver is ending")  # the worker then starts another
-            if token != self.keeper.peers.token:
-                self.keeper.new_job(token)
+            if token != self.server.peers.token:
+                self.server.new_job(token)
                 self.crashed = False
             if self._node is None or self._node.address != address:
                 listener = listen(address)
-                Server(listener, lambda: PeerService(self.keeper), lambda: self.keeper.peers.token)
-                self._node = Node(name=self.keeper.name, address=address, port=listener.getsockname()[1])
+                self.server.serve_peers(listener)
+                self._node = Peer(name=self.server.name, address=address, port=listener.getsockname()[1])
             self.workers += 1
             self.changed.notify_all()
             return self._node
@@ -63,33 +64,33 @@ class Saver:
             self.changed.notify_all()
 
     def run(self) -> None:
-        server = Server(self.keeper.local_listener(), lambda: SaverService(self))
+        self.server.serve_workers(lambda: SaverService(self))
         self._home.sweep()
         with self.changed:
             self.changed.wait_for(lambda: self._node, _FIRST_WORKER_S)
             idle_since = time.monotonic()
             while self.workers or not self._done(time.monotonic() - idle_since):
                 was_busy = self.workers
-                self.changed.wait(_HUB_SILENCE_S)
+                self.changed.wait(_PROBE_S)
                 if was_busy:
                     idle_since = time.monotonic()
             self.ending = True
-        server.close()
-        statuses = [shelf.session.status for shelf in self.keeper.shelves() if shelf.session]
+        self.server.close()
+        statuses = [cache.session.status for cache in self.server.caches() if cache.session]
         safe = all(status and status.over and not status.failure for status in statuses)
-        for shelf in self.keeper.shelves() if safe and self.crashed else ():
-            if shelf.session:
-                shelf.pool.mark_stored()
+        for cache in self.server.caches() if safe and self.crashed else ():
+            if cache.session:
+                cache.pool.mark_stored()
         self._home.leave(keep_slots=self.crashed or not safe)
 
     def _done(self, idle: float) -> bool:
-        """Other nodes may need our slots until the hub says that the session is over."""
-        for shelf in self.keeper.shelves():
-            session, settings = shelf.session, shelf.pool.settings
+        """Other nodes may need our slots until the coordinator says that the session is over."""
+        for cache in self.server.caches():
+            session, settings = cache.session, cache.pool.settings
             if session and session.status and not session.status.over:
                 persisting = session.status.settled < session.status.seen
                 if idle < (settings.timeout if persisting else settings.saver_timeout) and (
-                    idle < _HUB_SILENCE_S or shelf.hub_answers(session.key)
+                    idle < _PROBE_S or _answers(cache, session.key)
                 ):
                     return False
         return True
@@ -101,32 +102,39 @@ class Saver:
 
 class SaverService(WorkerService):
     def __init__(self, saver: Saver) -> None:
-        super().__init__(saver.keeper)
+        super().__init__(saver.server)
         self._saver = saver
         self._attached = False
         self._closed = False
 
     @remote
-    def attach(self, token: str, address: str) -> Node | None:
-        """None if this saver is busy with another job."""
-        node = self._saver.attach(token, address)
+    def attach(self, request: AttachSaver) -> Peer | None:
+        node = self._saver.attach(request.token, request.address)
         self._attached = node is not None
         return node
 
     @remote
-    def enter(self, world: World) -> None:
+    def enter(self, request: EnterWorld) -> None:
         with self._saver.changed:
-            if world.generation > self._keeper.peers.world.generation:
-                self._keeper.enter(world)
+            if request.world.generation > self._server.peers.world.generation:
+                self._server.enter(request.world)
 
     @remote
-    def close(self) -> None:
+    def close(self, _: CloseSaver) -> None:
         self._closed = True
 
     def disconnected(self) -> None:
         super().disconnected()
         if self._attached:
             self._saver.detach(crashed=not self._closed)
+
+
+def _answers(cache: LocalCache, key: SessionKey) -> bool:
+    try:
+        cache.probe(key)
+    except SlurmflashError:
+        return False
+    return True
 
 
 def _say(kind: str, text: str = "", /, **fields: Any) -> None:

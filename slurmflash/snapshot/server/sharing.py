@@ -6,6 +6,7 @@ are the ranks that passed it in their latest call, fixed for each serial by the 
 
 from collections.abc import Collection
 
+Sharers = dict[str, tuple[int, ...]]  # for each group of replicated tensors, the ranks that copy a part of it
 _REMEMBERED = 64
 
 
@@ -13,7 +14,7 @@ class Sharing:
     def __init__(self, savers: Collection[int]) -> None:
         self._savers = savers
         self._latest: dict[int, tuple[int, Collection[str]]] = {}
-        self._fixed: dict[int, dict[str, tuple[int, ...]]] = {}
+        self._fixed: dict[int, Sharers] = {}
         self._known: set[str] = set()
         self.broken: set[int] = set()  # serials at which a rank dropped a group that others left to it
 
@@ -28,7 +29,7 @@ class Sharing:
         arrived = all(self._latest.get(rank, (0, ()))[0] >= serial for rank in self._savers)
         return arrived or self._known.issuperset(groups)
 
-    def sharers(self, rank: int, serial: int, groups: Collection[str]) -> dict[str, tuple[int, ...]]:
+    def sharers(self, rank: int, serial: int, groups: Collection[str]) -> Sharers:
         """A rank that is not among them has come late, and others have done its part."""
         fixed = self._fixed.setdefault(serial, {})
         for group in groups:

@@ -9,11 +9,14 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError
-from slurmflash.snapshot.format.model import File, Node, Seal, aligned
+from slurmflash.snapshot.coordinator.messages import QUICK_S, WriteFiles
+from slurmflash.snapshot.format.model import File, Peer, Seal, aligned
 from slurmflash.snapshot.memory.pages import NoRoom
 from slurmflash.snapshot.memory.pool import Pool
-from slurmflash.snapshot.server.peers import QUICK_S, Peers
-from slurmflash.snapshot.storage.catalog import Marker, checksum, summed
+from slurmflash.snapshot.server.messages import FileInMemory, ReadFile
+from slurmflash.snapshot.server.peers import Peers
+from slurmflash.snapshot.storage import metadata
+from slurmflash.snapshot.storage.catalog import checksum, summed
 from slurmflash.snapshot.storage.integrity import checked
 from slurmflash.store import Store
 
@@ -22,18 +25,29 @@ _Fill = Callable[[File, memoryview, Callable[[int], None]], None]
 _PARALLEL = 4
 
 
-def write(pool: Pool, history: str, store: Store, folder: str, marker: Marker, node: str) -> None:
+def write(pool: Pool, store: Store, request: WriteFiles, node: str) -> None:
     """Writes the marker's files straight from their slots, and then the marker, with their checksums."""
+    marker, folder = request.marker, request.folder
 
     def write_file(file: File) -> File:
-        with pool.reading(history, marker.id, file.name) as view, ThreadPoolExecutor(1, "checksum") as beside:
+        with pool.reading(request.history, marker.id, file.name) as view, ThreadPoolExecutor(1, "checksum") as beside:
             summing = beside.submit(checksum, view)
             store.put(f"{folder}/{file.name}", view)
         return replace(file, checksum=summing.result())
 
+    def read(name: str, start: int, length: int) -> bytes:
+        with pool.reading(request.history, marker.id, name, start, length) as view:
+            return bytes(view)
+
     store.ensure(parents=False)
-    written = _each(write_file, marker.files)
-    store.put(f"{folder}/done-{node}.json", summed(replace(marker, files=tuple(written))))
+    with ThreadPoolExecutor(1, "metadata") as beside:
+        part = (
+            beside.submit(metadata.write_part, store, folder, node, marker.files, read) if marker.writers > 1 else None
+        )
+        written = tuple(_each(write_file, marker.files))
+    store.put(
+        f"{folder}/done-{node}.json", summed(replace(marker, files=written, part=part.result() if part else None))
+    )
 
 
 def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
@@ -56,13 +70,13 @@ def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
         _copy(pool, replace(wanted, files=tuple(file for file in wanted.files if file.rank == rank)), fill)
 
 
-def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Node], *, optional: bool) -> bool:
+def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Peer], *, optional: bool) -> bool:
     """False if the copy is optional and there is no room for it."""
 
     def fill(file: File, target: memoryview, await_room: Callable[[int], None]) -> None:
         await_room(file.size)
-        where = {"url": pool.settings.dir, "history": wanted.history, "snapshot": wanted.id}
-        peers.call(holders[file.name], "read", None, QUICK_S, into=target, **where, name=file.name)
+        where = FileInMemory(pool.settings.dir, wanted.history, wanted.id, file.name)
+        peers.call(holders[file.name], ReadFile(where), QUICK_S, target)
 
     return _copy(pool, wanted, fill, optional=optional)
 

@@ -1,289 +1,259 @@
-"""What a keeper answers to the workers of its own node."""
+"""What a checkpoint server answers to the workers of its own node. `messages` says what each request means."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+import os
+from collections import Counter
+from typing import TYPE_CHECKING
 
-from msgspec import Struct
-from msgspec.structs import replace
-
-from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, PeerError, Superseded
 from slurmflash.net.server import Bulk, Service, remote
 from slurmflash.snapshot.coordinator.cadence import Turn
-from slurmflash.snapshot.coordinator.tracker import Report
-from slurmflash.snapshot.format.model import Node, Place, Rewind, Seal, SessionKey, Source, Status
+from slurmflash.snapshot.coordinator.messages import QUICK_S, BorrowSource, FlushSession, ReturnSource
+from slurmflash.snapshot.coordinator.tracker import SaveReport
+from slurmflash.snapshot.format.model import Peer, Place, Seal, Source
 from slurmflash.snapshot.memory.slots import Slot
-from slurmflash.snapshot.server import transfer
-from slurmflash.snapshot.server.checkpoint_server import Keeper
-from slurmflash.snapshot.server.client_session import Tenant
-from slurmflash.snapshot.server.peers import QUICK_S
+from slurmflash.snapshot.server import messages, transfer
+from slurmflash.snapshot.server.client_session import ClientSession
+from slurmflash.snapshot.server.messages import FileInMemory, Lease, Opened, Sealed
+from slurmflash.snapshot.server.sharing import Sharers
 
-
-class Opened(Struct, frozen=True):
-    status: Status
-    neighbours: tuple[int, ...]  # the ranks on this node
-
-
-class Lease(Struct, frozen=True):
-    path: str
-    size: int
-    layout: str
-    persist: bool  # false if the persist had to be given up
-    owned: list[str]  # this rank's slots; it may unmap any others
-
-
-class Sealed(Struct, frozen=True):
-    park: bool
-    next: Lease | None  # for the next save, which then takes only the call that seals it
+if TYPE_CHECKING:
+    from slurmflash.snapshot.server.checkpoint_server import CheckpointServer
 
 
 class WorkerService(Service):
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
-        self._tenant = Tenant()
+    def __init__(self, server: "CheckpointServer") -> None:
+        self._server = server
+        self._client = ClientSession()
         self._anchors = ""
 
     @remote
-    def anchor(self, tenant: str) -> None:
-        """The Checkpointer of this name lives as long as this connection."""
-        self._anchors, self._keeper.tenants[tenant] = tenant, self._tenant
+    def anchor(self, request: messages.AnchorClient) -> None:
+        self._anchors, self._server.clients[request.name] = request.name, self._client
 
     @remote
-    def join(self, tenant: str) -> None:
-        if tenant not in self._keeper.tenants:
-            raise PeerError("this Checkpointer has lost its keeper; the agent may have been restarted")
-        self._tenant = self._keeper.tenants[tenant]
+    def join(self, request: messages.JoinClient) -> None:
+        if request.name not in self._server.clients:
+            raise PeerError("the checkpoint server does not know this Checkpointer; the agent may have been restarted")
+        self._client = self._server.clients[request.name]
 
     @remote
-    def open(
-        self, settings: Ckpt, key: SessionKey, rank: int, savers: tuple[int, ...], rewind: Rewind | None, guest: bool
-    ) -> Opened:
-        """A guest only reads, in that session or any later one."""
-        node, tenant = self._keeper.node(key.generation), self._tenant
-        tenant.release_ahead()
-        tenant.shelf = self._keeper.shelf_for(settings)
-        hub = self._keeper.peers.world.nodes[0]
-        status = self._keeper.peers.call(
-            hub, "open", Status, settings.timeout, settings=settings, key=key, savers=savers, rewind=rewind, guest=guest
-        )
-        tenant.key, tenant.rank, tenant.saves, tenant.sealed = status.key, rank, not guest, 0
-        if tenant.saves and status.key != key:
+    def open(self, request: messages.OpenFolder) -> Opened:
+        wanted, client = request.session, self._client
+        node = self._server.node(wanted.key.generation)
+        client.release_ahead()
+        client.cache = self._server.cache_for(wanted.settings)
+        status = self._server.peers.share(wanted, 2 * (wanted.settings.timeout + QUICK_S))
+        client.key, client.rank, client.saves, client.sealed = status.key, request.rank, not wanted.read_only, 0
+        if client.saves and status.key != wanted.key:
             raise CheckpointError(
-                f"rank {rank} opens {settings.dir} for time {key.opening + 1}, but other ranks for time "
-                f"{status.key.opening + 1}; all savers must make the same Checkpointers and loads"
+                f"rank {request.rank} opens {wanted.settings.dir} for time {wanted.key.opening + 1}, but other ranks "
+                f"for time {status.key.opening + 1}; all savers must make the same Checkpointers and loads"
             )
-        return Opened(status, node.ranks if node else (rank,))
+        return Opened(status, node.ranks if node else (request.rank,))
 
     @remote
-    def turn(self, call: int) -> Turn:
-        return self._tenant.shelf.turn(self._tenant.key, call)
+    def turn(self, request: messages.AskTurn) -> Turn:
+        return self._client.cache.turn(self._client.key, request.call)
 
     @remote
-    def tell(self, kind: str, text: str) -> None:
-        self._keeper.emit(kind, text, rank=self._tenant.rank)
+    def event(self, request: messages.RecordEvent) -> None:
+        self._server.emit(request.kind, request.text, rank=self._client.rank)
 
     @remote
-    def share(self, serial: int, groups: list[str], patience: float) -> dict[str, tuple[int, ...]]:
-        return self._tenant.shelf.share(self._tenant.key, self._tenant.rank, serial, groups, patience)
+    def share(self, request: messages.ShareGroups) -> Sharers:
+        client = self._client
+        return client.cache.share(client.key, client.rank, request.serial, request.groups, request.patience)
 
     @remote
-    def prepare(self, url: str, rank: int, size: int, count: int) -> list[str]:
-        pool = self._keeper.shelf(url).pool
-        pool.prepare(size, rank, count)
-        return pool.paths(rank)
+    def prepare(self, request: messages.PrepareSlots) -> list[str]:
+        pool = self._server.cache(request.url).pool
+        pool.prepare(request.size, request.rank, request.count)
+        return pool.paths(request.rank)
 
     @remote
-    def trim(self) -> None:
-        self._tenant.shelf.pool.trim(self._tenant.rank)
+    def trim(self, _: messages.TrimSlots) -> None:
+        self._client.cache.pool.trim(self._client.rank)
 
     @remote
-    def lease(
-        self, serial: int, step: int, size: int, persist: bool, sharers: dict[str, tuple[int, ...]] | None
-    ) -> Lease | None:
-        """With `sharers`, those of the last save, it stands in for `share`. None if they have changed."""
-        self._tenant.release_ahead()
-        if not self._admit(serial, sharers):
+    def lease(self, request: messages.LeaseSlot) -> Lease | None:
+        client, persist = self._client, request.persist
+        client.release_ahead()
+        if not self._admit(request.serial, request.sharers):
             return None
-        if persist and not self._tenant.shelf.await_turn(self._tenant.key, serial):
+        if persist and not client.cache.await_turn(client.key, request.serial):
             persist = False
-            self._keeper.emit(
+            self._server.emit(
                 "persist_skipped",
-                f"rank {self._tenant.rank} gave up persisting step {step}: storage is still busy with an earlier "
-                f"step after {self._tenant.shelf.pool.settings.max_wait:g} s (ckpt.max_wait). It is saved in memory",
-                step=step,
+                f"rank {client.rank} gave up persisting step {request.step}: storage is still busy with an earlier "
+                f"step after {client.cache.pool.settings.max_wait:g} s (ckpt.max_wait). It is saved in memory",
+                step=request.step,
             )
-        slot = self._tenant.shelf.pool.take(size, self._tenant.rank)
+        self._server.repair()
+        slot = client.cache.pool.take(request.size, client.rank)
         assert slot
-        self._tenant.pinned.append(slot)
+        client.pinned.append(slot)
         return self._hand_over(slot, persist=persist)
 
     @remote
-    def seal(
-        self, path: str, seal: Seal, layout: str, sharers: dict[str, tuple[int, ...]] | None, ahead: int
-    ) -> Sealed | None:
-        """With `ahead`, it also leases that many bytes for the next save, if a slot is free.
-
-        Such a save has had no call of `lease`, so its `sharers` are checked here. None if they have changed.
-        """
-        tenant = self._tenant
-        leased = tenant.ahead if any(str(slot.path) == path for slot in tenant.ahead) else tenant.pinned
-        if leased is tenant.ahead and not self._admit(seal.id.serial, sharers):
+    def seal(self, request: messages.SealSlot) -> Sealed | None:
+        client, seal = self._client, request.seal
+        leased = client.ahead if any(str(slot.path) == request.path for slot in client.ahead) else client.pinned
+        if leased is client.ahead and not self._admit(seal.id.serial, request.sharers):
             return None
-        session = tenant.shelf.current(tenant.key)
-        leased.remove(slot := next(slot for slot in leased if str(slot.path) == path))
-        tenant.sealed = seal.id.serial
-        slot.layout = layout
-        tenant.shelf.pool.unpin(slot, seal)
+        session = client.cache.current(client.key)
+        if (deleted := not os.path.exists(request.path)) and request.repeatable:
+            return None
+        leased.remove(slot := next(slot for slot in leased if str(slot.path) == request.path))
+        client.sealed = seal.id.serial
+        slot.layout = request.layout
+        client.cache.pool.unpin(slot, None if deleted else seal)  # then the coordinator finds it incomplete
         lease = None
-        if ahead and (free := tenant.shelf.pool.take_ahead(ahead, tenant.rank)):
-            tenant.ahead.append(free)
+        if request.ahead and (free := client.cache.pool.take_ahead(request.ahead, client.rank)):
+            client.ahead.append(free)
             lease = self._hand_over(free, persist=False)
-        self._keeper.highest_step = max(seal.id.step, self._keeper.highest_step or 0)
-        if park := self._keeper.parking:
+        self._server.highest_step = max(seal.id.step, self._server.highest_step or 0)
+        if park := self._server.parking:
             session.parked = min(seal.id.serial, session.parked or seal.id.serial)
-        tenant.shelf.report(tenant.key, Report(tenant.rank, seal.id.serial, seal.id.step, seal.persist))
+        client.cache.report(client.key, SaveReport(client.rank, seal.id.serial, seal.id.step, seal.persist))
         return Sealed(park, lease)
 
     @remote
-    def sealed(self) -> int:
-        return self._tenant.sealed
+    def sealed(self, _: messages.GetLastSealed) -> int:
+        return self._client.sealed
 
     @remote
-    def settle(self, serial: int, flush: bool) -> str:
-        """Waits for the persists up to a save, with `flush` also of the save itself; the last failure."""
+    def await_commits(self, request: messages.AwaitCommits) -> str:
+        cache, key = self._client.cache, self._client.key
         try:
-            failure = self._tenant.shelf.await_settled(self._tenant.key, serial)
-            return str(self._to_hub("flush", str)) if flush else failure
+            failure = cache.await_settled(key, request.serial)
+            limit = 4 * cache.pool.settings.timeout
+            return (
+                self._server.peers.share(FlushSession(cache.url, key, request.serial), limit)
+                if request.flush
+                else failure
+            )
         except Superseded:  # a faster rank has seen it all settled, and has opened the folder again
             return ""
 
     @remote
-    def source(self, rewind: Rewind | None) -> Source | None:
-        """`rewind` is a guest's own choice."""
+    def source(self, request: messages.GetSource) -> Source | None:
         self._release()
-        tenant = self._tenant
-        call, more = ("source", {}) if tenant.saves else ("lend", {"rewind": rewind})
-        source: Source | None = self._to_hub(call, Source | None, **more)
-        tenant.source, tenant.borrowed = source, source is not None and not tenant.saves
-        return source
+        client, cache = self._client, self._client.cache
+        if client.saves:
+            client.source = cache.source(client.key)
+        else:
+            with cache.borrowing:  # the coordinator serves one at a time, so one connection will do
+                borrow = BorrowSource(cache.url, client.key, request.rewind)
+                client.source = self._server.peers.to_coordinator(borrow, 3 * cache.pool.settings.timeout)
+            client.borrowed = True
+        return client.source
 
     @remote
-    def locate(self, names: list[str], fetch: bool) -> dict[str, Place]:
-        """Where files of the source lie on this node. They stay until `loaded`, or the next save."""
-        places = self._pin(names)
-        if fetch and len(places) < len(names):
-            with self._tenant.shelf.fetching:  # another rank may be fetching the same files
+    def locate(self, request: messages.LocateFiles) -> dict[str, Place]:
+        source = self._client.source
+        assert source
+        if (names := request.names) is None:
+            here = [file.name for seal in self._client.cache.pool.seals(source.id) for file in seal.files]
+            return self._pin([name for name in dict.fromkeys(here) if name in source.files])
+        if len(places := self._pin(names)) < len(names):
+            with self._client.cache.fetching:  # another rank may be fetching the same files
                 places |= self._pin([name for name in names if name not in places])
                 if missing := [name for name in names if name not in places]:
-                    self._fetch(missing)
+                    self._fetch(source, missing)
                     places |= self._pin(missing)
         return places
 
     @remote
-    def read(self, name: str, start: int, length: int) -> Bulk:
-        @contextlib.contextmanager
-        def relayed() -> Iterator[memoryview]:
-            data = memoryview(bytearray(length))
-            self._to_holder(name, "read", None, into=data, start=start, length=length)
-            yield data
-
-        return Bulk(relayed())
+    def read(self, request: messages.ReadSource) -> Bulk:
+        data, (holder, file) = memoryview(bytearray(request.length)), self._holder(request.name)
+        self._server.peers.call(holder, messages.ReadFile(file, request.start, request.length), QUICK_S, data)
+        return Bulk(contextlib.nullcontext(data))
 
     @remote
-    def digests(self, name: str, spans: list[tuple[int, int]]) -> list[str]:
-        return list(self._to_holder(name, "digests", list[str], spans=spans))
+    def digests(self, request: messages.DigestSource) -> list[str]:
+        holder, file = self._holder(request.name)
+        return self._server.peers.call(holder, messages.DigestFile(file, request.spans), QUICK_S)
 
     @remote
-    def loaded(self, origin: str, seconds: float) -> list[str]:
-        """Returns this rank's own slots, which are worth keeping mapped."""
-        if self._tenant.rank < 0:  # its `open` failed
+    def end_load(self, request: messages.EndLoad) -> list[str]:
+        client, origin, seconds = self._client, request.origin, request.seconds
+        if client.rank < 0:  # it could not open the folder
             return []
         self._release()
-        if self._tenant.source and origin:
-            step = self._tenant.source.id.step
-            where = {"memory": "memory", "peer": "a peer's memory", "storage": self._tenant.shelf.store.root}[origin]
-            shown = self._tenant.rank == self._tenant.source.about.ranks[0] or origin == "peer"
-            who = f"rank {self._tenant.rank} " if origin == "peer" else ""
+        if client.source and origin:
+            step = client.source.id.step
+            where = {"memory": "memory", "peer": "a peer's memory", "storage": client.cache.url}[origin]
+            shown = client.rank == client.source.about.ranks[0] or origin == "peer"
+            who = f"rank {client.rank} " if origin == "peer" else ""
             text = f"{who}resumed at step {step} from {where} in {seconds:.2f} s" if shown else ""
-            self._keeper.emit("restore", text, rank=self._tenant.rank, step=step, source=origin, seconds=seconds)
-        return self._tenant.shelf.pool.paths(self._tenant.rank)
+            self._server.emit("restore", text, rank=client.rank, step=step, source=origin, seconds=seconds)
+        return client.cache.pool.paths(client.rank)
 
     @remote
-    def should_stop(self, told: bool) -> bool:
-        self._keeper.asked = True
-        self._keeper.noticed |= told
-        return self._keeper.parking
+    def should_stop(self, request: messages.ShouldStop) -> bool:
+        self._server.asked = True
+        self._server.noticed |= request.told
+        return self._server.parking
+
+    def dropped(self, why: str) -> None:
+        self._server.emit("dropped", f"dropped a message from a worker: {why}", why=why)
 
     def disconnected(self) -> None:
-        tenant = self._tenant
-        if anchored := bool(self._keeper.tenants.pop(self._anchors, None)):
-            tenant.gone = True
-        if tenant.gone:  # on any of its connections, as a call in progress may have taken more since
-            tenant.release_ahead()
+        client = self._client
+        if anchored := bool(self._server.clients.pop(self._anchors, None)):
+            client.gone = True
+        if client.gone:  # on any of its connections, as a request in progress may have taken more since
+            client.release_ahead()
             self._release()
-        if anchored and tenant.saves:
+        if anchored and client.saves:
             with contextlib.suppress(PeerError):
-                tenant.shelf.report(tenant.key, Report(tenant.rank))
+                client.cache.report(client.key, SaveReport(client.rank))
 
-    def _admit(self, serial: int, sharers: dict[str, tuple[int, ...]] | None) -> bool:
+    def _admit(self, serial: int, sharers: Sharers | None) -> bool:
         """Whether a save may go on with the sharers that it assumes."""
-        if sharers is not None and self.share(serial, [*sharers], 0) != sharers:
+        client = self._client
+        if sharers is not None and client.cache.share(client.key, client.rank, serial, [*sharers], 0) != sharers:
             return False
         self._release()
-        self._tenant.shelf.check(self._tenant.key)
+        client.cache.check(client.key)
         return True
 
     def _hand_over(self, slot: Slot, *, persist: bool) -> Lease:
         layout, slot.layout = slot.layout, ""
-        return Lease(str(slot.path), slot.size, layout, persist, self._tenant.shelf.pool.paths(self._tenant.rank))
+        return Lease(str(slot.path), slot.size, layout, persist, self._client.cache.pool.paths(self._client.rank))
 
     def _release(self) -> None:
-        tenant = self._tenant
-        tenant.release()
-        if tenant.borrowed and tenant.source:
-            tenant.borrowed = False
-            with contextlib.suppress(PeerError):  # then the hub has ended, and holds nothing
-                self._to_hub("give_back", None, snapshot=tenant.source.id)
+        client = self._client
+        client.release()
+        if client.borrowed and client.source:
+            client.borrowed = False
+            with contextlib.suppress(PeerError):  # then the session has ended, and holds nothing
+                self._server.peers.to_coordinator(ReturnSource(client.cache.url, client.key, client.source.id), QUICK_S)
 
     def _pin(self, names: list[str]) -> dict[str, Place]:
-        assert self._tenant.source
+        source = self._client.source
+        assert source
         places = {}
         for name in names:
-            if found := self._tenant.shelf.pool.pin(self._tenant.source.history, self._tenant.source.id, name):
+            if found := self._client.cache.pool.pin(source.history, source.id, name):
                 slot, offset, size = found
-                self._tenant.pinned.append(slot)
-                copied = self._tenant.source.origin == "memory" and slot.seal is not None and slot.seal.rank is None
+                self._client.pinned.append(slot)
+                copied = source.origin == "memory" and slot.seal is not None and slot.seal.rank is None
                 places[name] = Place(str(slot.path), offset, size, fetched=copied)
         return places
 
-    def _fetch(self, names: list[str]) -> None:
-        source = self._tenant.source
-        assert source
-        groups: dict[str, int] = {}
-        for file in source.files.values():
-            groups[file.group] = groups.get(file.group, 0) + 1
-        wanted = Seal(history=source.history, id=source.id, about=source.about, groups=groups, files=(), offsets=())
-        wanted = replace(wanted, files=tuple(source.files[name] for name in names))
-        holders = {name: self._holder(name) for name in names}
-        transfer.fetch(self._tenant.shelf.pool, self._keeper.peers, wanted, holders, optional=False)
-
-    def _holder(self, name: str) -> Node:
-        assert self._tenant.source
-        holders = self._tenant.source.holders[name]
-        return self._tenant.source.nodes[holders[self._tenant.rank % len(holders)]]
-
-    def _to_holder(self, name: str, call: str, returns: Any, **arguments: Any) -> Any:
-        assert self._tenant.source
-        where = {
-            "url": self._tenant.shelf.store.root,
-            "history": self._tenant.source.history,
-            "snapshot": self._tenant.source.id,
-        }
-        return self._keeper.peers.call(self._holder(name), call, returns, QUICK_S, **where, name=name, **arguments)
-
-    def _to_hub(self, call: str, returns: Any, **arguments: Any) -> Any:
-        hub, limit = self._keeper.peers.world.nodes[0], 3 * self._tenant.shelf.pool.settings.timeout
-        return self._keeper.peers.call(
-            hub, call, returns, limit, url=self._tenant.shelf.store.root, key=self._tenant.key, **arguments
+    def _fetch(self, source: Source, names: list[str]) -> None:
+        groups, files = Counter(file.group for file in source.files.values()), tuple(source.files[n] for n in names)
+        wanted = Seal(
+            history=source.history, id=source.id, about=source.about, groups={**groups}, files=files, offsets=()
         )
+        holders = {name: self._holder(name)[0] for name in names}
+        transfer.fetch(self._client.cache.pool, self._server.peers, wanted, holders, optional=False)
+
+    def _holder(self, name: str) -> tuple[Peer, FileInMemory]:
+        source = self._client.source
+        assert source
+        holders = source.holders[name]
+        file = FileInMemory(self._client.cache.url, source.history, source.id, name)
+        return source.nodes[holders[self._client.rank % len(holders)]], file

@@ -1,11 +1,10 @@
 """Copies chosen commits on to a second place, which is then a checkpoint folder like any other."""
 
 import threading
-from collections.abc import Callable
 from functools import partial
 
 from slurmflash.config.ckpt import Ckpt
-from slurmflash.errors import DamagedError, SlurmflashError
+from slurmflash.errors import DamagedError
 from slurmflash.events import Emit
 from slurmflash.snapshot.format import dcp
 from slurmflash.snapshot.format.model import SnapshotId
@@ -15,16 +14,12 @@ from slurmflash.store import Store, open_store
 
 
 class Archiver:
-    """Works on a thread of its own, so a slow archive holds up no persist. It finds its work by listing."""
+    """For one checkpoint folder. It finds its work by listing that."""
 
-    def __init__(self, store: Store, emit: Emit, caught_up: Callable[[], None]) -> None:
-        self._store = store
+    def __init__(self, emit: Emit) -> None:
         self._emit = emit
-        self._caught_up = caught_up
         self._done: set[tuple[str, SnapshotId]] = set()  # with the archive's place
-        self._lock = threading.Condition()
-        self._asked: Ckpt | None = None
-        self._busy = False
+        self._busy = threading.Lock()
         self._target: Store | None = None
 
     def owed(self, listing: Listing, settings: Ckpt) -> list[SnapshotId]:
@@ -33,43 +28,21 @@ class Archiver:
         chosen = [c for c in listing.commits if c in pinned or (every and c.step % every == 0)]
         return [c for c in chosen if settings.archive and (settings.archive, c) not in self._done]
 
-    def wake(self, settings: Ckpt) -> None:
-        with self._lock:
-            self._asked = settings
-            if not self._busy:
-                self._busy = True
-                threading.Thread(target=self._run, name="archive", daemon=True).start()
+    def catch_up(self, store: Store, settings: Ckpt) -> None:
+        with self._busy:  # an earlier call may have outlasted its deadline
+            self._catch_up(store, settings)
 
-    def drain(self, limit: float) -> None:
-        with self._lock:
-            if not self._lock.wait_for(lambda: not self._busy, limit):
-                self._emit("warning", f"ckpt.archive is still behind after {limit:g} s; the next job goes on with it")
-
-    def _run(self) -> None:
-        while True:
-            with self._lock:
-                settings, self._asked = self._asked, None
-                if settings is None:
-                    self._busy = False
-                    self._lock.notify_all()
-                    return
-            try:
-                self._catch_up(settings)
-                self._caught_up()
-            except SlurmflashError as error:
-                self._emit("warning", f"cannot archive: {error}. The commits stay in {self._store.root} until it works")
-
-    def _catch_up(self, settings: Ckpt) -> None:
+    def _catch_up(self, store: Store, settings: Ckpt) -> None:
         if self._target is None or self._target.root != settings.archive:
             self._target = open_store(settings.archive, retry_for=settings.retry_for)
         target = self._target
         target.ensure()
-        listing = catalog.scan(self._store)
+        listing = catalog.scan(store)
         for snapshot in self.owed(listing, settings):
             there = catalog.scan(target, [snapshot.step])
             try:
                 if snapshot not in there.records:
-                    _copy(self._store, target, snapshot)
+                    _copy(store, target, snapshot)
                     path = target.url(catalog.step_folder(snapshot.step))
                     self._emit("archived", f"archived step {snapshot.step} to {path}", step=snapshot.step, path=path)
             except DamagedError as error:
@@ -85,5 +58,5 @@ def _copy(store: Store, target: Store, snapshot: SnapshotId) -> None:
         for file in (*commit.files, *commit.derived):
             chunks = partial(integrity.stream, store, commit.path, file)
             target.put_from(f"{commit.path}/{file.name}", file.size, chunks)
-        commits.publish(target, commit, target.get(f"{commit.path}/{dcp.METADATA}"))
-        publishing.show(target, commit, tidy=False)
+        commits.write_record(target, commit, target.get(f"{commit.path}/{dcp.METADATA}"))
+        publishing.publish(target, commit, tidy=False)

@@ -17,21 +17,21 @@ _KEPT = 8
 _TRIES = 20
 
 
-class Attempt(Record, frozen=True, kw_only=True):
+class AttemptRecord(Record, frozen=True, kw_only=True):
     number: int
     history: str
     nonce: str = ""
 
 
-def newest(store: Store) -> Attempt | None:
+def newest(store: Store) -> AttemptRecord | None:
     return _newest(store, _numbers(store))
 
 
-def begin(store: Store, at_least: int | None) -> tuple[Attempt, str]:
+def begin(store: Store, at_least: int | None) -> tuple[AttemptRecord, str]:
     """A session's attempt, and why it may not write, if so. Without `at_least`, it is only a last flush."""
     if at_least is None:
         last = newest(store)
-        return Attempt(number=-1, history=last.history if last else ""), ""
+        return AttemptRecord(number=-1, history=last.history if last else ""), ""
     try:
         store.ensure()
         if newest(store) is None:  # commits may have been copied here without the rest
@@ -40,14 +40,14 @@ def begin(store: Store, at_least: int | None) -> tuple[Attempt, str]:
             at_least = max(at_least, max(used, default=-1) + 1)
         return open_attempt(store, at_least), ""
     except StoreDenied as error:  # loading needs no more than to read
-        return Attempt(number=-1, history=secrets.token_hex(8)), str(error)
+        return AttemptRecord(number=-1, history=secrets.token_hex(8)), str(error)
 
 
-def open_attempt(store: Store, at_least: int) -> Attempt:
+def open_attempt(store: Store, at_least: int) -> AttemptRecord:
     for _ in range(_TRIES):
         numbers = _numbers(store)
         last = _newest(store, numbers)
-        attempt = Attempt(
+        attempt = AttemptRecord(
             number=max([at_least, *(number + 1 for number in numbers)]),
             history=last.history if last else secrets.token_hex(8),
             nonce=secrets.token_hex(8),
@@ -67,10 +67,10 @@ def _numbers(store: Store) -> list[int]:
     return sorted(int(name[:8]) for name in store.list(FOLDER) if re.fullmatch(r"\d{8}\.json", name, re.ASCII))
 
 
-def _newest(store: Store, numbers: list[int]) -> Attempt | None:
+def _newest(store: Store, numbers: list[int]) -> AttemptRecord | None:
     for number in reversed(numbers):
         try:
-            return decode(Attempt, store.get(_key(number)), store.url(_key(number)))
+            return decode(AttemptRecord, store.get(_key(number)), store.url(_key(number)))
         except DamagedError:
             continue  # the one before has the same history
     return None

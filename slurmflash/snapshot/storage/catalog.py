@@ -2,27 +2,29 @@
 
     step-120/commit-3.20.json           the commit record of attempt 3's save 20. Write-once
     step-120/pin-3.20-best              empty; gives the step a name, until a later commit takes that
-    step-120/unshown-3.20               empty; the commit has yet to get a framework's names: see `showing`
+    step-120/unshown-3.20               empty; the commit has yet to get a framework's names: see `publishing`
     step-120/.metadata                  what stock DCP reads
     step-120/3.20-9f2c41d0/             one persist's files. No other persist ever writes here
     step-120/3.20-9f2c41d0/done-n1.json a node's marker: its files are whole
+    step-120/3.20-9f2c41d0/metadata-n1  that node's part of .metadata, if several nodes write
 
 Where a step has several commit records, the greatest counts.
 """
 
 import re
-import secrets
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TypeVar
 
 import xxhash
+from msgspec import Struct
 from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError
 from slurmflash.snapshot.format.index import index_name
-from slurmflash.snapshot.format.model import PIN, About, File, Name, SnapshotId
+from slurmflash.snapshot.format.model import PIN, About, Count, File, Name, SnapshotId
 from slurmflash.snapshot.storage import rollbacks
 from slurmflash.snapshot.storage.rollbacks import Void
 from slurmflash.store import FOLDER, Store
@@ -33,11 +35,20 @@ _MOST_RANKS = 1 << 20
 _UNSUMMED = "xxh3:" + "0" * 16
 
 
+class PartSums(Struct, frozen=True):
+    """The checksums of the two halves of a node's part of DCP's metadata, and where the second begins."""
+
+    split: Count
+    tensors: str
+    values: str
+
+
 class Marker(Record, frozen=True, kw_only=True):
     id: SnapshotId
     about: About
     files: tuple[File, ...]
     writers: int  # markers in all
+    part: PartSums | None = None
     sum: str = ""
 
 
@@ -56,6 +67,8 @@ class Commit(Record, frozen=True, kw_only=True):
 
 
 R = TypeVar("R", Marker, Commit)
+K = TypeVar("K")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -97,6 +110,14 @@ def summed(record: R) -> bytes:
     return checksum(data).encode().join(data.rsplit(_UNSUMMED.encode(), 1))
 
 
+def read_each(read: Callable[[K], T], keys: Iterable[K]) -> dict[K, T]:
+    """Several at once, as each may be a round trip to storage."""
+    if len(keys := list(keys)) <= 4:
+        return {key: read(key) for key in keys}
+    with ThreadPoolExecutor(16) as threads:
+        return dict(zip(keys, threads.map(read, keys), strict=True))
+
+
 def read_record(kind: type[R], store: Store, key: str) -> R:
     where, data = store.url(key), store.get(key, 0, LONGEST_RECORD + 1)
     if data and len(data) > LONGEST_RECORD:
@@ -123,8 +144,8 @@ def unshown_key(snapshot: SnapshotId) -> str:
     return f"{step_folder(snapshot.step)}/unshown-{snapshot.attempt}.{snapshot.serial}"
 
 
-def new_persist_folder(snapshot: SnapshotId) -> str:
-    return f"{step_folder(snapshot.step)}/{snapshot.attempt}.{snapshot.serial}-{secrets.token_hex(4)}"
+def persist_folder(snapshot: SnapshotId, nonce: str) -> str:
+    return f"{step_folder(snapshot.step)}/{snapshot.attempt}.{snapshot.serial}-{nonce}"
 
 
 def scan(store: Store, steps: list[int] | None = None) -> Listing:
@@ -136,20 +157,18 @@ def scan(store: Store, steps: list[int] | None = None) -> Listing:
         found = [re.fullmatch(r"step-(0|[1-9]\d*)", name, re.ASCII) for name in top if top[name] == FOLDER]
         steps = [int(match[1]) for match in found if match]
     records, persists, marks, empty, unshown = [], [], [], [], []
-    with ThreadPoolExecutor(16) as threads:
-        listings = (threads.map if len(steps) > 4 else map)(store.list, map(step_folder, steps))
-        for step, names in zip(steps, listings, strict=True):
-            empty += [] if names else [step]
-            for name, size in names.items():
-                if match := re.fullmatch(r"commit-(\d+)\.(\d+)\.json", name, re.ASCII):
-                    records.append(SnapshotId(int(match[1]), int(match[2]), step))
-                elif match := re.fullmatch(rf"pin-(\d+)\.(\d+)-({PIN})", name, re.ASCII):
-                    marks.append((match[3], SnapshotId(int(match[1]), int(match[2]), step)))
-                elif match := re.fullmatch(r"unshown-(\d+)\.(\d+)", name, re.ASCII):
-                    unshown.append(SnapshotId(int(match[1]), int(match[2]), step))
-                elif size == FOLDER and (match := re.fullmatch(r"(\d+)\.(\d+)-[0-9a-f]{8}", name, re.ASCII)):
-                    snapshot = SnapshotId(int(match[1]), int(match[2]), step)
-                    persists.append((snapshot, f"{step_folder(step)}/{name}"))
+    for step, names in read_each(lambda step: store.list(step_folder(step)), steps).items():
+        empty += [] if names else [step]
+        for name, size in names.items():
+            if match := re.fullmatch(r"commit-(\d+)\.(\d+)\.json", name, re.ASCII):
+                records.append(SnapshotId(int(match[1]), int(match[2]), step))
+            elif match := re.fullmatch(rf"pin-(\d+)\.(\d+)-({PIN})", name, re.ASCII):
+                marks.append((match[3], SnapshotId(int(match[1]), int(match[2]), step)))
+            elif match := re.fullmatch(r"unshown-(\d+)\.(\d+)", name, re.ASCII):
+                unshown.append(SnapshotId(int(match[1]), int(match[2]), step))
+            elif size == FOLDER and (match := re.fullmatch(r"(\d+)\.(\d+)-[0-9a-f]{8}", name, re.ASCII)):
+                snapshot = SnapshotId(int(match[1]), int(match[2]), step)
+                persists.append((snapshot, f"{step_folder(step)}/{name}"))
     return Listing(sorted(records), sorted(persists), marks, voids, empty, sorted(unshown))
 
 

@@ -1,21 +1,38 @@
 """The commit rule: a persist counts once all its markers and files are there. Any node may apply it."""
 
+import contextlib
+import re
 import time
-from functools import partial
+from collections.abc import Sequence
 
-from slurmflash.errors import CheckpointError, DamagedError
+from slurmflash.errors import CheckpointError, DamagedError, StoreError
 from slurmflash.snapshot.format import dcp
-from slurmflash.snapshot.format.model import File
+from slurmflash.snapshot.format.model import File, SnapshotId
 from slurmflash.snapshot.storage import catalog, publishing
-from slurmflash.snapshot.storage.catalog import Commit, Marker, checksum
+from slurmflash.snapshot.storage.catalog import Commit, Listing, Marker, checksum
+from slurmflash.snapshot.storage.metadata import MetadataBuilder
 from slurmflash.store import Store
 
 
-def commit(store: Store, folder: str) -> Commit:
+def recover(store: Store, in_memory: Sequence[SnapshotId]) -> Listing:
+    """Lists the folder, after finishing the work of a committer that died, unless a later snapshot is known."""
+    listing = catalog.scan(store)
+    publishing.repair(store, listing)
+    known = max([*listing.records, *in_memory], default=None)
+    for snapshot, folder in reversed(listing.persists):
+        if (known is None or snapshot > known) and not listing.void(snapshot):
+            with contextlib.suppress(DamagedError, StoreError, CheckpointError):
+                commit(store, folder, MetadataBuilder())
+                return catalog.scan(store)
+    return listing
+
+
+def commit(store: Store, folder: str, builder: MetadataBuilder) -> Commit:
     """Raises DamagedError if anything is missing."""
     sizes = store.list(folder, sizes=True)
-    keys = [f"{folder}/{name}" for name in sizes if name.startswith("done-")]
-    markers = list(dcp.read_each(partial(catalog.read_record, Marker, store), keys).values())
+    nodes = [match[1] for name in sizes if (match := re.fullmatch(r"done-(.+)\.json", name))]
+    by_node = catalog.read_each(lambda node: catalog.read_record(Marker, store, f"{folder}/done-{node}.json"), nodes)
+    markers = list(by_node.values())
     if not markers or len(markers) != markers[0].writers:
         raise DamagedError(f"done markers are missing in {store.url(folder)}")
     first = markers[0]
@@ -29,8 +46,8 @@ def commit(store: Store, folder: str) -> Commit:
         raise DamagedError(f"{store.url(folder)} has the done marker of another snapshot")
     refuse_foreign(store, first.id.step)
     try:
-        derived = dcp.derive(store, folder, [file for file in files if not file.path])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        derived = builder.build(store, folder, by_node)
+    except dcp.MALFORMED as error:
         raise DamagedError(f"{store.url(folder)} holds a damaged index ({error!r})") from None
     for key, data in derived.items():
         store.put(f"{folder}/{key}", data)
@@ -44,8 +61,8 @@ def commit(store: Store, folder: str) -> Commit:
             File(name=key, size=len(data), group="", rank=0, checksum=checksum(data)) for key, data in derived.items()
         ),
     )
-    record = publish(store, record, derived[dcp.METADATA])
-    publishing.show(store, record)
+    record = write_record(store, record, derived[dcp.METADATA], [f"done-{node}.json" for node in nodes])
+    publishing.publish(store, record)
     return record
 
 
@@ -55,7 +72,7 @@ def refuse_foreign(store: Store, step: int) -> None:
         raise CheckpointError(f"{store.url(folder)} holds a checkpoint that slurmflash did not write ({foreign[0]})")
 
 
-def publish(store: Store, record: Commit, metadata: bytes | None) -> Commit:
+def write_record(store: Store, record: Commit, metadata: bytes | None, markers: Sequence[str] = ()) -> Commit:
     """Makes whole files a commit. Returns the record that counts for the step."""
     step = catalog.step_folder(record.id.step)
     # These come first, so that no commit is ever without them. What they point to is whole already.
@@ -66,7 +83,7 @@ def publish(store: Store, record: Commit, metadata: bytes | None) -> Commit:
     if record.about.shown:
         store.put(catalog.unshown_key(record.id), b"")
     created = store.create(catalog.commit_key(record.id), catalog.summed(record))
-    if created and not store.list(record.path).keys() >= {file.name for file in record.files}:
+    if created and not store.list(record.path).keys() >= {*markers, *(file.name for file in record.files)}:
         store.delete(catalog.commit_key(record.id))  # writing it has made the folder again
         raise DamagedError(f"{store.url(record.path)} vanished during its commit")
     best = max(catalog.scan(store, [record.id.step]).records, default=None)

@@ -21,33 +21,41 @@ _LEASE_S = 900  # far more than clocks differ
 _RENEW_S = 120
 
 
+def take(store: Store, step: int, seconds: float = 0) -> str:
+    """A lease for at least that long. A reader that may not write goes without, and does not notice."""
+    key = f"{FOLDER}/{step}-{int(time.time() + seconds) + _LEASE_S}-{secrets.token_hex(4)}"
+    with contextlib.suppress(StoreError):
+        _impatient(store).put(key, b"")
+    return key
+
+
+def end(store: Store, lease: str) -> None:
+    with contextlib.suppress(StoreError):
+        _impatient(store).delete(lease)
+
+
 @contextlib.contextmanager
 def reading(store: Store, step: int) -> Iterator[None]:
-    """A reader that may not write goes without a lease."""
-    store = copy.copy(store)
-    store.retry_for = 0
-    keys: list[str] = []
-    done = threading.Event()
+    """Holds a lease, and renews it, for as long as the context is open."""
+    held, done = [take(store, step)], threading.Event()
 
     def renew() -> None:
-        key = f"{FOLDER}/{step}-{int(time.time()) + _LEASE_S}-{secrets.token_hex(4)}"
-        keys.append(key)  # a request that fails may have taken effect
-        with contextlib.suppress(StoreError):
-            store.put(key, b"")
-
-    def keep() -> None:
         while not done.wait(_RENEW_S):
-            renew()
+            held.append(take(store, step))
 
-    renew()
-    threading.Thread(target=keep, name="lease", daemon=True).start()
+    threading.Thread(target=renew, name="lease", daemon=True).start()
     try:
         yield
     finally:
         done.set()
-        with contextlib.suppress(StoreError):
-            for key in keys:
-                store.delete(key)
+        for lease in held:
+            end(store, lease)
+
+
+def _impatient(store: Store) -> Store:
+    store = copy.copy(store)
+    store.retry_for = 0
+    return store
 
 
 def being_read(store: Store) -> set[int]:

@@ -1,11 +1,13 @@
-"""Gives a commit a framework's own names, as its `Shown` asks: first the files, then the pointers, then the tidying.
+"""Publishes a commit under the file names that a framework expects.
+
+First come the files, then pointers such as `latest`, and then the deleting of the framework's older folders.
 
 Rules:
 
-- Nothing is shown before the commit record exists, and only the newest commit moves a pointer.
+- Nothing is published before the commit record exists, and only the newest commit moves a pointer.
 - An `unshown` mark stands from before the record until all is done. Whoever opens the folder next and finds
   one does it again, so every action here may be repeated.
-- What is shown belongs to the framework: it stays when its commit is retired. In a folder it is hard links.
+- What is published belongs to the framework: it stays when its commit is retired. In a folder it is hard links.
 """
 
 import contextlib
@@ -13,17 +15,18 @@ import re
 import secrets
 import threading
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 from slurmflash.errors import DamagedError, StoreError
 from slurmflash.snapshot.format import dcp
-from slurmflash.snapshot.format.model import File, Shown, SnapshotId
+from slurmflash.snapshot.format.model import File, Publication, SnapshotId
 from slurmflash.snapshot.storage import catalog
 from slurmflash.snapshot.storage.catalog import Commit, Listing
 from slurmflash.store import FOLDER, Store
 from slurmflash.store.folder import FolderStore
 from slurmflash.store.records import Record, encode
 
-STAMP = ".slurmflash.json"  # in each shown folder
+STAMP = ".slurmflash.json"  # in each published folder
 STAGE = "stage-"  # in a persist's folder: what is about to appear, or has just vanished
 _busy: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)  # for each store
 
@@ -32,14 +35,14 @@ class Stamp(Record, frozen=True, kw_only=True):
     id: SnapshotId
 
 
-def show(store: Store, commit: Commit, *, tidy: bool = True) -> None:
+def publish(store: Store, commit: Commit, *, tidy: bool = True) -> None:
     if not (shown := commit.about.shown):
         return
     with _busy[store.root]:
         newest = all(other <= commit.id for other in catalog.scan(store).commits)
         files = contents(commit, shown)
         if shown.folder:
-            _show_folder(store, commit, shown, files)
+            _publish_folder(store, commit, shown, files)
         elif newest:
             _place(store, commit, "", files)
         if newest:
@@ -59,11 +62,11 @@ def repair(store: Store, listing: Listing) -> None:
     for snapshot in listing.unshown:
         if snapshot in listing.commits and not _busy[store.root].locked():
             with contextlib.suppress(DamagedError, StoreError):
-                show(store, catalog.read_commit(store, snapshot))
+                publish(store, catalog.read_commit(store, snapshot))
 
 
-def contents(commit: Commit, shown: Shown) -> dict[str, File]:
-    """By their paths in the shown folder."""
+def contents(commit: Commit, shown: Publication) -> dict[str, File]:
+    """By their paths in the published folder."""
     files = {}
     for folder in shown.dcp:
         for file in (*commit.files, *commit.derived):
@@ -81,8 +84,8 @@ def numbered(store: Store, series: str) -> dict[str, int]:
     return {name: number for name in folders if (number := _number(series, name)) is not None}
 
 
-def outdated(shown: Shown, folders: dict[str, int]) -> list[str]:
-    """Higher numbers than the shown folder's are from a run that this one did not resume, and stay."""
+def outdated(shown: Publication, folders: dict[str, int]) -> list[str]:
+    """Higher numbers than the published folder's are from a run that this one did not resume, and stay."""
     if not shown.keep or (own := _number(shown.series, shown.folder)) is None:
         return []
     older = sorted((name for name in folders if folders[name] < own), key=folders.__getitem__, reverse=True)
@@ -99,7 +102,7 @@ def delete_tree(store: Store, folder: str) -> None:
     store.discard_folder(folder)
 
 
-def _show_folder(store: Store, commit: Commit, shown: Shown, files: dict[str, File]) -> None:
+def _publish_folder(store: Store, commit: Commit, shown: Publication, files: dict[str, File]) -> None:
     folder, stamp = shown.folder, encode(Stamp(id=commit.id))
     present = store.list(folder)
     if isinstance(store, FolderStore) and store.has_links and (STAMP in present or not present):
@@ -138,7 +141,8 @@ def _place(store: Store, commit: Commit, folder: str, files: dict[str, File]) ->
     def copy(path: str) -> None:
         store.copy(f"{commit.path}/{files[path].name}", _join(folder, path), files[path].size)
 
-    dcp.read_each(copy, files)
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(copy, files))
 
 
 def _stage(commit: Commit) -> str:

@@ -10,7 +10,7 @@ from slurmflash.snapshot.storage import catalog, leases, publishing
 from slurmflash.snapshot.storage.catalog import Listing
 from slurmflash.store import Store
 
-_OURS = re.compile(r"(rank-\d+|shared-\w+-\d+|values)\.(distcp|json)|done-.+\.json|metadata|file-\d+-\d+(\.pt)?")
+_OURS = re.compile(r"(rank-\d+|shared-\w+-\d+|values)\.(distcp|json)|done-.+\.json|metadata(-.+)?|file-\d+-\d+(\.pt)?")
 
 
 def chosen(listing: Listing, settings: Ckpt) -> set[SnapshotId]:
@@ -54,7 +54,7 @@ def retire(
     for snapshot, folder in listing.persists:
         if snapshot <= good and snapshot.step not in read:
             if snapshot not in kept or _left_over(store, listing, snapshot, folder):
-                discard(store, folder, whole_step=snapshot.step not in busy)
+                _discard(store, folder, None if snapshot.step in busy else good)
     return sorted({snapshot.step for snapshot in listing.records} - steps)
 
 
@@ -68,12 +68,27 @@ def _left_over(store: Store, listing: Listing, snapshot: SnapshotId, folder: str
         return False
 
 
-def discard(store: Store, folder: str, *, whole_step: bool) -> None:
+def abandon(store: Store, snapshot: SnapshotId, folder: str) -> None:
+    """Deletes a persist that seemed to fail, unless it was complete after all and another node has committed it.
+
+    This deletes the markers and then looks for a record; a committer writes the record and then looks for the markers.
+    """
+    for name in store.list(folder):
+        if name.startswith("done-"):
+            store.delete(f"{folder}/{name}")
+    if snapshot not in catalog.scan(store, [snapshot.step]).records:
+        _discard(store, folder)
+
+
+def _discard(store: Store, folder: str, newest: SnapshotId | None = None) -> None:
+    """Deletes a persist. With `newest`, its step goes too, unless a later persist has begun there meanwhile."""
     step = folder.partition("/")[0]
-    names = store.list(step) if whole_step else {}
+    names = store.list(step) if newest else {}
+    begun = [(int(match[1]), int(match[2])) for name in names if (match := re.match(r"(\d+)\.(\d+)-", name))]
+    whole_step = newest and all(each <= (newest.attempt, newest.serial) for each in begun)
     if whole_step and not any(name.endswith(".distcp") for name in names):
         store.delete(f"{step}/.metadata")
-    for name in names:
+    for name in names if whole_step else ():
         if re.fullmatch(r"unshown-\d+\.\d+", name):
             store.delete(f"{step}/{name}")
     for name in sorted(store.list(folder)):  # markers first
