@@ -39,7 +39,9 @@ def test_schedules_of_faults_keep_every_rule(seeds):
 
 def test_an_agent_that_left_does_not_hide_its_successor_whose_clock_is_behind():
     world = World(Policy(least=2, most=2, dead_after=5))
-    world.start("n0", skew=3600).leave()
+    first = world.start("n0", skew=3600)
+    world.until(lambda: first.state, "its admission", 1, step=0.001)
+    first.leave()
     world.start("n1")
     world.run(6)
     successor = world.start("n0")

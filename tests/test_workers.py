@@ -107,7 +107,8 @@ def test_a_worker_may_tidy_up_after_its_own_error_but_not_after_an_echo(tmp_path
     for child, summary, (_, write_end) in zip(children, summaries, pipes, strict=True):
         child.failed_at, child.summary, child.details = 1.0, summary, summary
         os.close(write_end)
-    assert crew.failure().rank == 0 and not crew.end(0)
+    assert crew.status().failure.rank == 0
+    crew.stop(0)
     spawner.signal.assert_called_once_with(children[1:], signal.SIGKILL)
 
 

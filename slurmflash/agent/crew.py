@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from slurmflash.agent.console import Console
 from slurmflash.agent.logs import Logs
+from slurmflash.agent.messages import WorkerStatus
 from slurmflash.proc.command import Command
 from slurmflash.proc.output import Pump
 from slurmflash.proc.spawner import PARENT, Child, Spawner
@@ -24,7 +25,6 @@ _ECHO = re.compile(
 )
 _LAST_OUTPUT_S = 0.05
 _CLEAN_UP_S = 1  # for a worker that has raised an error of its own, to run its exit handlers
-_UNKILLABLE_S = 20
 
 
 @dataclass
@@ -86,7 +86,19 @@ class Crew:
     def finished(self) -> bool:
         return self._ending is None and all(worker.child.status == 0 for worker in self.workers)
 
-    def failure(self) -> Failure | None:
+    def status(self) -> WorkerStatus:
+        pids = {str(worker.rank): worker.child.pid for worker in self.workers}
+        return WorkerStatus(
+            generation=self.generation,
+            attempt=self.attempt,
+            rank=self.workers[0].rank,
+            pids=pids if all(pids.values()) else {},
+            running=[worker.child.pid for worker in self.workers if worker.child.status is None],
+            finished=self.finished,
+            failure=self._failure(),  # last, so that it covers all that are seen to have gone
+        )
+
+    def _failure(self) -> Failure | None:
         """The first that is no echo, else the first. Deaths that we caused do not count."""
         if self._store and self._has_failed(self._store) and not self.finished:
             self._note_helper(PARENT if self._store.orphaned else "the TCPStore process", self._store)
@@ -99,8 +111,8 @@ class Crew:
         failures = list(filter(None, [self._helper_failure, *(worker.failure for worker in self.workers)]))
         return min(failures, key=lambda failure: (failure.secondary, failure.time), default=None)
 
-    def end(self, grace: float) -> bool:
-        """SIGTERM, and SIGKILL after `grace`. Call it again until it returns True: all have gone."""
+    def stop(self, grace: float) -> None:
+        """SIGTERM, and SIGKILL after `grace`. Call it again and again, and once more when all have gone."""
         now = time.monotonic()
         running = [worker.child for worker in self.workers if worker.child.status is None]
         if self._ending is None:
@@ -113,11 +125,6 @@ class Crew:
         if due := [child for child in due if child.id not in self._killed]:
             self._killed.update(child.id for child in due)
             self._spawner.signal(due, signal.SIGKILL)
-        return not running or now > self._kill_at + _UNKILLABLE_S
-
-    def survivors(self) -> list[int]:
-        """The pids of those that still run. After `end`, they have outlived SIGKILL, as in a stuck driver call."""
-        return [worker.child.pid for worker in self.workers if worker.child.status is None]
 
     def drain(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout

@@ -10,8 +10,10 @@ import msgspec
 
 from slurmflash.agent.job import Job
 from slurmflash.config.schema import Config
+from slurmflash.errors import Status
 from slurmflash.net import address
 from slurmflash.rendezvous.records import Member, State
+from slurmflash.snapshot.format.model import Peer, World
 
 
 def count_gpus(env: Mapping[str, str]) -> int:
@@ -54,6 +56,24 @@ def ranks_of(state: State) -> dict[Member, range]:
     for member in state.members:
         ranks[member] = range(first, first := first + member.workers)
     return ranks
+
+
+def checkpoint_world(state: State) -> World:
+    """Who is in a generation, in the checkpoint server's terms."""
+    ranks = ranks_of(state) if state.training else {}
+    nodes = tuple(
+        Peer(
+            name=member.name,
+            address=member.address,
+            port=member.port,
+            incarnation=member.incarnation,
+            ranks=tuple(ranks.get(member, ())),
+            switches=member.switches,
+        )
+        for member in (*state.members, *state.spares)
+    )
+    finished = state.outcome is not None and state.outcome.status == Status.FINISHED
+    return World(generation=state.generation, nodes=nodes, attempt=state.attempt, finished=finished)
 
 
 def for_workers(job: Job, state: State, me: Member, run_id: str, keeper_socket: str) -> list[dict[str, str]]:

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from slurmflash.agent import story
-from slurmflash.agent.agent import Agent
 from slurmflash.agent.console import line
+from slurmflash.agent.driver import AgentDriver
 from slurmflash.agent.job import Job
 from slurmflash.errors import SlurmflashError, Status, StoreError
 from slurmflash.rendezvous.records import Outcome, State
@@ -24,7 +24,7 @@ def serve(job: Job, name: str, at_end: Callable[[State], None] = lambda _: None)
     # An agent with a dead thread would hang the job. One that crashes is replaced.
     threading.excepthook = lambda hook: _crash(hook.exc_value)
     try:
-        outcome, state = Agent(job, name).run()
+        outcome, state = AgentDriver(job, name).run()
     except SlurmflashError as error:
         print(f"slurmflash: error on {name}: {error}", file=sys.stderr, flush=True)
         os._exit(Status.FAILED if isinstance(error, StoreError) else Status.USAGE)

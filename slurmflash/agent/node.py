@@ -13,15 +13,14 @@ from slurmflash.agent import environment, identity
 from slurmflash.agent.console import Console
 from slurmflash.agent.job import Job
 from slurmflash.agent.logs import Logs
-from slurmflash.errors import Status, UsageError
+from slurmflash.errors import UsageError
 from slurmflash.events import EventLog
 from slurmflash.net import address
 from slurmflash.proc.spawner import Spawner
 from slurmflash.proc.torch_version import require_torch
 from slurmflash.rendezvous.driver import Bell
-from slurmflash.rendezvous.records import Member, State
+from slurmflash.rendezvous.records import Member
 from slurmflash.slurm.allocation import switches
-from slurmflash.snapshot.format.model import Peer, World
 from slurmflash.snapshot.memory.home import Home, home_path
 from slurmflash.snapshot.server.checkpoint_server import CheckpointServer
 from slurmflash.store import open_store
@@ -78,23 +77,6 @@ class Node:
         self.keeper.serve_workers()
         for swept in self.home.sweep():
             self.console.emit("reclaimed", f"freed {swept}, which a dead job of yours left", path=str(swept))
-
-    def enter(self, state: State) -> None:
-        """Tells the checkpoint server who is in a generation."""
-        ranks = environment.ranks_of(state) if state.training else {}
-        nodes = tuple(
-            Peer(
-                name=member.name,
-                address=member.address,
-                port=member.port,
-                incarnation=member.incarnation,
-                ranks=tuple(ranks.get(member, ())),
-                switches=member.switches,
-            )
-            for member in (*state.members, *state.spares)
-        )
-        finished = state.outcome is not None and state.outcome.status == Status.FINISHED
-        self.keeper.enter(World(generation=state.generation, nodes=nodes, attempt=state.attempt, finished=finished))
 
     def close(self, *, keep_slots: bool) -> None:
         self.spawner.close()

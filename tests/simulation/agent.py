@@ -1,14 +1,15 @@
-"""Follows slurmflash/agent/agent.py and rendezvous/driver.py, with events in place of threads and processes."""
+"""The real `AgentCore` and `Participant`, with drivers that have events in place of threads and processes."""
 
-import dataclasses
 import math
 
-from slurmflash.errors import Status, StoreError
-from slurmflash.rendezvous.core import Local, Participant
-from slurmflash.rendezvous.records import Failure, Outcome, Phase
+from slurmflash.agent import messages
+from slurmflash.agent.core import AgentCore
+from slurmflash.errors import StoreError
+from slurmflash.rendezvous.core import Participant
+from slurmflash.rendezvous.records import Failure, Phase
 from slurmflash.rendezvous.requests import Call, Clock, Ping, Ring, Try
 
-SAVE_S, PING_S, LINGER_S = 2.0, 0.5, 5.0
+SAVE_S, PING_S = 2.0, 0.5
 NO_REPLY = StoreError("no reply")
 
 
@@ -113,21 +114,88 @@ class Process:
         return world.store.call(call, world.lag())
 
 
+class Workers:
+    """A node's one worker in one generation."""
+
+    def __init__(self, state):
+        self.state, self.generation = state, state.generation
+        self.forked, self.running, self.stopping, self.finished = True, True, False, False
+        self.failure = None
+
+    def status(self):
+        return messages.WorkerStatus(
+            generation=self.generation,
+            attempt=self.state.attempt,
+            rank=0,
+            pids={"0": 1} if self.forked else {},
+            running=[1] if self.running else [],
+            failure=self.failure,
+            finished=self.finished,
+        )
+
+
 class Agent(Process):
     def __init__(self, world, me, launch, policy, skew):
         super().__init__(world, skew)
         self.me, self.name, self.launch = me, me.name, launch
         self.participant = Participant(me, launch, policy)
-        self.local = Local()
-        self.state = self.outcome = None
-        self.crew = None  # the state in which the workers were started
+        settings = messages.AgentSettings(
+            policy=policy,
+            run_dir="run.dir",
+            signals_job=world.signals_job,
+            park_timeout=world.park_timeout,
+            stop_grace=10,
+            flush_timeout=40,
+        )
+        self.core = AgentCore(me, settings)
+        self.checkpoints = world.checkpoints.open(self)
+        self.state = self.outcome = self.workers = None
+        self.local = self.core.local  # as the rendezvous was last told
         self.powered = True
         self.troubled = False  # it has given others a reason to take it for dead
         self.slow_to_end = 0.0
-        self.seals = []
-        self._started = self._readying = -1
-        self._serial = self._alarm = 0
-        self._woken = False
+        self.forks = self.may_start = self.may_finish = True
+        self.request = None  # of a plugin
+        self.warnings = []
+        self._signal, self._port, self._flushed = "", 0, (-1, "")
+        self._last_round, self._news = world.now + skew, None
+        self._alarm, self._step_at, self._woken = 0, math.inf, False
+
+    # What happens to it
+
+    def fail(self, summary, *, secondary=False, generation=None):
+        workers = self.workers
+        if not (workers and workers.running and generation in (None, workers.generation)):
+            return False
+        when, rank = self.world.now + self.skew, workers.state.rank(self.me)
+        workers.failure = Failure(
+            generation=workers.generation, node=self.name, rank=rank, time=when, summary=summary, secondary=secondary
+        )
+        self._end(workers)
+        return True
+
+    def finish(self):
+        self.workers.running, self.workers.finished = False, not self.workers.stopping
+        self.later(0, self.step)
+
+    def ask(self, request):
+        self.request = request
+        self.later(0, self.step)
+
+    def leave(self):
+        self.troubled, self._signal = True, "SIGTERM"
+        self.later(0, self.step)
+
+    def exit(self, outcome=None, *, keep_slots=True):
+        self.alive, self.outcome, self.troubled = False, outcome, True
+        if self.workers and self.powered:
+            self.world.echo(self.workers.state)
+        self.workers = None
+        self.checkpoints.close(keep_slots=keep_slots)
+        if outcome:
+            self.world.exited(self)
+
+    # The rendezvous's driver
 
     def wake(self, alarm=None):
         if alarm not in (None, self._alarm):
@@ -137,101 +205,105 @@ class Agent(Process):
             self.run(self.participant.round(self.local))
 
     def done(self):
-        self._alarm += 1
-        self._step()
-        delay = 0 if self._woken else max(0, self.participant.wake_at - self.skew - self.world.now)
-        self.later(delay + 1e-6, self.wake, self._alarm)
-
-    def note(self, **facts):
-        if any(getattr(self.local, name) != value for name, value in facts.items()):
-            self.local = dataclasses.replace(self.local, **facts)
-            self.later(0, self.wake)
-
-    def fail(self, summary, *, secondary=False, generation=None):
-        crew, local = self.crew, self.local
-        if not crew or local.failure or local.finished == crew.generation or generation not in (None, crew.generation):
-            return False
-        when, rank = self.world.now + self.skew, crew.rank(self.me)
-        self.note(
-            failure=Failure(
-                generation=crew.generation, node=self.name, rank=rank, time=when, summary=summary, secondary=secondary
-            )
-        )
-        self.world.echo(crew)
-        return True
-
-    def leave(self):
-        self.troubled = True
-        self.note(leaving=True)
-        self.later(LINGER_S, self._linger)
-
-    def exit(self, outcome=None):
-        self.alive, self.outcome, self.troubled = False, outcome, True
-        if self.crew and self.powered:
-            self.world.echo(self.crew)
-        self.crew = None
-        if outcome:
-            self.world.exited(self)
-
-    def _linger(self):
-        if self.crew or (self.state and (self.state.phase is Phase.SAVING or self.state.outcome)):
-            self.later(LINGER_S, self._linger)
-        else:
-            self.exit(Outcome(status=Status.STOPPED, text="leaves"))
-
-    def _step(self):
         participant = self.participant
-        if participant.verdict:
-            return self.exit(participant.verdict)
-        if (state := participant.state) and state is not self.state:
-            self._adopt(state)
-        if state and state.training and participant.all_finished == state.generation:
-            self.note(accepted=state.generation)
-        return None
+        self._alarm += 1
+        if not participant.away:
+            self._last_round = self.world.now + self.skew
+        news = participant.state, participant.verdict, participant.away, participant.all_finished
+        if news != self._news:
+            self._news = news
+            self.step()
+        if not participant.verdict and not (participant.state and participant.state.phase is Phase.CLOSED):
+            delay = 0 if self._woken else max(0, participant.wake_at - self.skew - self.world.now)
+            self.later(delay + 1e-6, self.wake, self._alarm)
 
-    def _adopt(self, state):
-        previous, self.state = self.state, state
-        self.world.adopted(self, state)
-        if state.phase is Phase.CLOSED:
-            return self.exit(state.outcome)
-        if state.phase is Phase.FORMING:
-            return self.later(0.05 + self.slow_to_end if self.crew else 0, self._get_ready, state)
-        if self.crew and self.crew.generation != state.generation:
-            self._dismiss()
-        rank = state.rank(self.me)
-        if state.phase is Phase.SAVING:
-            if rank == 0 and (previous is None or previous.generation != state.generation):
-                self.later(0.3, self._flush, state)
-        elif rank is not None and self._started != state.generation and not self.local.leaving:
-            self._started, self.crew, self._serial = state.generation, state, 0
-            self.note(failure=None)
-            self.later(SAVE_S, self._save, state)
-        elif state.phase is Phase.PAUSING and self.local.finished == state.generation:
-            self.note(parked=state.generation)
-        return None
+    # The agent's driver
 
-    def _get_ready(self, state):
-        if state is self.state:
-            self._dismiss()
-            self.note(ready=state.seq, master_port=1, checkpoints=bool(self.seals))
-
-    def _dismiss(self):
-        crew, self.crew = self.crew, None
-        if crew:
-            self.world.echo(crew)
-
-    def _flush(self, state):
-        self.world.commit(state)
-        self.note(saved=state.generation)
-
-    def _save(self, crew):
-        """Workers may run a few saves ahead of each other, so that memory holds snapshots that are not whole."""
-        if self.crew is not crew or self.local.failure:
-            return
-        self._serial += self.world.save(self, crew, self._serial + 1)
-        if self.state.phase is Phase.PAUSING:
-            self.note(parked=crew.generation)
-        elif self.world.work_is_done:
-            self.note(finished=crew.generation)
+    def step(self):
+        core, now = self.core, self.world.now + self.skew
+        for _ in range(10):
+            for action in core.step(self._observe(now), now):
+                self._carry_out(action)
+            if core.wake_at > now or not self.alive:
+                break
         else:
-            self.later(SAVE_S, self._save, crew)
+            self.world.require(False, f"{self.name} spins")
+        if core.local is not self.local:
+            self.local = core.local
+            self.later(0, self.wake)
+        if (when := core.wake_at - self.skew + 1e-6) < self._step_at:
+            self._step_at = when
+            self.later(when - self.world.now, self._step_on_time, when)
+
+    def _step_on_time(self, when):
+        if when == self._step_at:
+            self._step_at = math.inf
+            self.step()
+
+    def _observe(self, now):
+        participant = self.participant
+        return messages.Observation(
+            state=participant.state,
+            verdict=participant.verdict,
+            all_finished=participant.all_finished,
+            last_round=self._last_round,
+            store_error=participant.away[1] if participant.away else "",
+            wall_time=now,
+            signal=self._signal,
+            master_port=self._port,
+            workers=self.workers and self.workers.status(),
+            checkpoints=self.checkpoints.status(),
+            flushed=self._flushed,
+            may_start=self.may_start,
+            may_finish=self.may_finish,
+            requests=(self.request,),
+        )
+
+    def _carry_out(self, action):
+        world, workers = self.world, self.workers
+        match action:
+            case messages.Announce(state):
+                self.state = state
+                world.adopted(self, state)
+            case messages.EnterGeneration(state):
+                world.require(not workers or workers.generation == state.generation, "old workers run on")
+                self.checkpoints.enter(state)
+            case messages.ReservePort():
+                self._port = 1
+            case messages.StartWorkers(state):
+                world.require(not workers, "old workers run on")
+                self.workers, self._port = Workers(state), 0
+                self.workers.forked = self.forks
+                self.later(SAVE_S, self._train, self.workers)
+            case messages.PauseWorkers():
+                self.checkpoints.parking = True
+            case messages.StopWorkers() if workers.running and not workers.stopping:
+                workers.stopping = True
+                self.later(0.05 + self.slow_to_end, self._end, workers)
+            case messages.ReleaseWorkers():
+                self.workers = None
+            case messages.Flush(generation, recorded):
+                self.checkpoints.flush(lambda failure: recorded and self._note_flush(generation, failure))
+            case messages.EmitEvent("warning", text):
+                self.warnings.append(text)
+            case messages.Exit(outcome, keep_slots):
+                world.require(not workers, "an agent exits while its workers run")
+                self.exit(outcome, keep_slots=keep_slots)
+
+    def _note_flush(self, generation, failure):
+        self._flushed = max(self._flushed, (generation, failure))
+        self.later(0, self.step)
+
+    def _train(self, workers):
+        if workers is self.workers and workers.running and workers.forked:
+            if self.checkpoints.train(workers.state):
+                self.later(SAVE_S, self._train, workers)
+            else:
+                self.later(0, self.step)
+
+    def _end(self, workers):
+        if workers.running:
+            workers.running = False
+            self.checkpoints.workers_ended(workers.generation)
+            self.world.echo(workers.state)
+            self.later(0, self.step)

@@ -22,6 +22,8 @@ FAULTS = [
 
 
 class Schedule:
+    faults, recovery_s = FAULTS, RECOVERY_S
+
     def __init__(self, seed):
         self.world = world = World(None, seed)
         self.random = chance = world.random
@@ -52,7 +54,7 @@ class Schedule:
         for name in self.names:
             world.at(chance.random() * chance.choice([0.1, 3]), self.start, name)
         # A few kinds at a time meet each other more often than all kinds would.
-        kinds = chance.sample(FAULTS, chance.randint(1, 4))
+        kinds = chance.sample(self.faults, chance.randint(1, 4))
         world.run(chance.random() * 6)
         for _ in range(chance.randint(1, 6)):
             if agents := [agent for agent in world.living() if agent.launch.id == self.launch.id]:
@@ -130,9 +132,9 @@ class Schedule:
         self.world.ask(lambda state, here: control.scale(state, here, None, [agent.name], []))
 
     def bar(self, agent):
-        if agent.crew:
+        if agent.workers:
             cause, now = Cause(kind="resize", text=f"{agent.name} is slow"), self.random.random() < 0.5
-            agent.note(wish=Wish(generation=agent.crew.generation, cause=cause, now=now, barred={agent.name: "slow"}))
+            agent.ask(Wish(generation=agent.workers.generation, cause=cause, now=now, barred={agent.name: "slow"}))
 
     def stop(self, _):
         self.stopped = True
@@ -182,19 +184,21 @@ class Schedule:
     def recover(self):
         world = self.world
         world.run(2)
-        world.until(self.settled, "training on all nodes that are wanted", RECOVERY_S)
+        world.until(self.settled, "training on all nodes that are wanted", self.recovery_s)
         if world.living() and world.head.phase is Phase.RUNNING:
             world.fired["recovered"] += 1
-            world.until(self.tidy, "old records to be pruned", RECOVERY_S)
+            world.until(self.tidy, "old records to be pruned", self.recovery_s)
             world.work_is_done = True
-            world.until(lambda: not world.living() or self.closed(), "the job to finish", RECOVERY_S)
+            world.until(lambda: not world.living() or self.closed(), "the job to finish", self.recovery_s)
         if world.head and (outcome := world.head.outcome) and outcome.status != Status.FINISHED:
-            left = any(agent.local.leaving for agent in world.agents.values())
-            stopped = outcome.status == Status.STOPPED and (self.stopped or left)
-            gave_up = (
-                outcome.text.startswith("gave up") and world.failures + world.forgetful > world.policy.max_restarts
-            )
-            world.require(stopped or gave_up, f"the job ended for no reason: {outcome.text}")
+            world.require(self.may_end(outcome), f"the job ended for no reason: {outcome.text}")
+
+    def may_end(self, outcome):
+        world = self.world
+        left = any(agent.local.leaving for agent in world.agents.values())
+        stopped = outcome.status == Status.STOPPED and (self.stopped or left)
+        gave_up = outcome.text.startswith("gave up") and world.failures + world.forgetful > world.policy.max_restarts
+        return stopped or gave_up
 
     def closed(self):
         """On bare metal, an agent that comes after the end starts the job again."""
@@ -222,7 +226,7 @@ class Schedule:
             and all(world.agents[member.id].alive for member in head.members)
             and all(agent.state and agent.state.seq == head.seq for agent in living)
             and not any(agent.local.wish and agent.local.wish.generation == head.generation for agent in living)
-            and world.committed[0] == head.generation
+            and world.checkpoints.has_saved(head)
         )
 
     def tidy(self):

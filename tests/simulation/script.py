@@ -71,7 +71,7 @@ def _do(world, verb, words):
         case "bar":
             cause = Cause(kind="resize", text=f"{words[0]} is barred")
             barred = {words[0]: " ".join(words[1:])}
-            agent().note(wish=Wish(generation=agent().crew.generation, cause=cause, barred=barred))
+            agent().ask(Wish(generation=agent().workers.generation, cause=cause, barred=barred))
         case "stop":
             world.ask(control.stop)
         case "finish":

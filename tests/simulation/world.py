@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import functools
 import heapq
 import itertools
@@ -8,13 +7,11 @@ from collections import Counter
 from unittest import mock
 
 from simulation.agent import Agent, Process
+from simulation.saves import ModelledSaves
 from simulation.store import SimulatedStore
 from slurmflash.errors import SlurmflashError
 from slurmflash.rendezvous import log, marks
 from slurmflash.rendezvous.records import Launch, Member, Phase, State
-from slurmflash.snapshot.coordinator import plan
-from slurmflash.snapshot.coordinator.tracker import SaveReport, SaveTracker
-from slurmflash.snapshot.format.model import About, File, Peer, Seal, SnapshotId
 from slurmflash.store.records import decode
 
 LAUNCH = Launch(id="7.0", owner="job 7", series="7")
@@ -52,13 +49,13 @@ class World:
         self.failures = 0  # of workers, with a cause of their own
         self.forgetful = False  # a record was damaged after it was written, so its news may be lost
 
-        self.committed = (-1, 0)  # generation and step
-        self._saves = saves
+        self.signals_job = False
+        self.park_timeout = 300
+
+        self.checkpoints = ModelledSaves(self, saves)
         self._events = []
         self._order = itertools.count()
         self._memberships = {}
-        self._sessions = {}
-        self._whole = Counter()
         self._echoed = set()
 
     # Time, the network and chance
@@ -104,13 +101,15 @@ class World:
             if self.now >= max(sender.cut_until, agent.cut_until) and not self.happens("lost ring"):
                 agent.later(0.001, agent.wake)
 
-    def echo(self, crew):
+    def echo(self, state):
         """A worker has ended, and its peers may fail for that reason alone."""
-        if "echo" in self.odds and crew.generation not in self._echoed:
-            self._echoed.add(crew.generation)
-            for agent in (self.agents[member.id] for member in crew.members):
+        if "echo" in self.odds and state.generation not in self._echoed:
+            self._echoed.add(state.generation)
+            for agent in (self.agents[member.id] for member in state.members):
                 if self.happens("echo"):
-                    fail = functools.partial(agent.fail, "connection reset", secondary=True, generation=crew.generation)
+                    fail = functools.partial(
+                        agent.fail, "connection reset", secondary=True, generation=state.generation
+                    )
                     agent.later(self.random.random() * 0.1, fail)
 
     # What people and machines do
@@ -190,37 +189,6 @@ class World:
             condemned |= {member.id for member in before.members if member.name not in names}
         for agent in condemned:
             self.require(self.agents[agent].troubled, f"{agent} was condemned, though nothing had happened to it")
-
-    def save(self, agent, crew, serial):
-        size, rank = len(crew.members), crew.rank(agent.me)
-        if crew.generation not in self._sessions:
-            self._sessions[crew.generation] = (self.committed[1], SaveTracker(tuple(range(size))))
-        start, ledger = self._sessions[crew.generation]
-        step = start + serial
-        if not self._saves or serial > self._whole[crew.generation] + 3:
-            return False
-        # The checkpoint folder numbers its own attempts, which only matters if the log has lost its count.
-        snapshot = SnapshotId(crew.generation if self.forgetful else crew.attempt, serial, step)
-        file = File(name=f"rank-{rank}", size=1, group="ranks", rank=rank, checksum=str(crew.generation))
-        about = About(world_size=size)
-        seal = Seal(history="", id=snapshot, about=about, groups={"ranks": size}, files=(file,), offsets=(0,))
-        agent.seals = [*agent.seals[-3:], seal]
-        agent.local = dataclasses.replace(agent.local, step=max(step, agent.local.step or 0))
-        if ledger.record(SaveReport(rank, serial, step), self.now):
-            self._whole[crew.generation] = serial
-            self.commit(crew)
-        return True
-
-    def commit(self, state):
-        holders = [self.agents[member.id] for member in state.members]
-        seals = {Peer(name=a.name, address="", port=0): a.seals for a in holders if a.powered}
-        for held in plan.gather(seals, ""):
-            if held.whole:
-                parts = [seal for kept in seals.values() for seal in kept if seal.id == held.id]
-                generations = {int(seal.files[0].checksum) for seal in parts}
-                self.require(len(generations) == 1, f"a commit mixes generations {sorted(generations)}")
-                self.committed = max(self.committed, (generations.pop(), held.id.step))
-                self.fired["commit"] += 1
 
 
 def describe(state):

@@ -119,7 +119,7 @@ class Job:
 
 
 @contextlib.contextmanager
-def _quick():
+def quick():
     """No threads, and no looking at a record's class each time."""
     each = mock.patch.object(catalog, "read_each", lambda read, keys: {key: read(key) for key in keys})
     with each, mock.patch.object(msgspec.structs, "fields", _fields):
@@ -132,7 +132,7 @@ def play(text):
     A broken promise is raised with the scenario up to there, ready to be kept in scenarios/.
     """
     job, lines = None, []
-    with _quick():
+    with quick():
         for line in text.splitlines():
             if line.startswith(">"):
                 verb, *words = line[1:].split()

@@ -1,0 +1,214 @@
+"""The agent's main loop: it observes the node, steps the state machine in `core.py`, and carries out its actions.
+
+The loop never touches the store. A signal handler and every other thread only set a fact and wake it.
+"""
+
+import contextlib
+import os
+import queue
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from slurmflash.agent import duties, environment, messages, provenance, story
+from slurmflash.agent.core import AgentCore
+from slurmflash.agent.crew import Crew
+from slurmflash.agent.job import Job
+from slurmflash.agent.node import Node
+from slurmflash.net import address
+from slurmflash.proc.signals import on_stop
+from slurmflash.rendezvous.core import Participant
+from slurmflash.rendezvous.driver import Driver, Executor
+from slurmflash.rendezvous.records import Outcome, Phase, State
+from slurmflash.store import open_store
+
+_POLL_S = 1  # of the plugins, at the least
+_DRAIN_S = 3
+
+
+class AgentDriver:
+    def __init__(self, job: Job, name: str) -> None:
+        config = job.config
+        self._job = job
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # safe to use in a signal handler
+        self._signal = ""
+        on_stop(self._on_signal)
+        self._node = Node(job, name, self._wake)
+        self._emit = self._node.console.emit
+        settings = messages.AgentSettings(
+            policy=job.policy,
+            run_dir=config.run.dir,
+            signals_job=job.signals_job,
+            park_timeout=config.rdzv.park_timeout,
+            stop_grace=config.worker.stop_grace,
+            flush_timeout=config.ckpt.timeout,
+        )
+        self._core = AgentCore(self._node.me, settings)
+        self._participant = Participant(self._node.me, job.launch, job.policy)
+        # The next tick is the retry, and a request must fail well before we could be taken for dead.
+        patience = max(job.policy.dead_after / 4, 2)
+        store = open_store(config.run.dir, retry_for=0, request_timeout=patience, coordinates=True)
+        executor = Executor(store, lambda text: self._emit("warning", text))
+        self._rendezvous = Driver(self._participant, executor, self._wake)
+        self._duties = duties.create_all(job, self._node)
+        self._recorder = provenance.Recorder(self._node.store, job.command, self._emit)
+        self._crew: Crew | None = None
+        self._draining: threading.Thread | None = None
+        self._listener: socket.socket | None = None
+        self._warned = False  # that nothing tells the script to resume
+        self._flushed = (-1, "")
+
+    def run(self) -> tuple[Outcome, State | None]:
+        core, me = self._core, self._node.me
+        facts = {"pid": os.getpid(), "address": me.address, "python": sys.executable, "began": self._job.began}
+        self._emit("agent", incarnation=me.incarnation, **facts)
+        self._node.bell.listen(me, self._rendezvous.wake)
+        threading.Thread(target=self._rendezvous.run, name="rendezvous", daemon=True).start()
+        while True:
+            for action in core.step(self._observe(), time.monotonic()):
+                if isinstance(action, messages.Exit):
+                    self._close(action)
+                    return action.outcome, core.state
+                self._carry_out(action)
+            self._node.store_lost = core.store_lost
+            self._rendezvous.tell(core.local)
+            with contextlib.suppress(queue.Empty):
+                self._wakes.get(timeout=min(max(core.wake_at - time.monotonic(), 0), _POLL_S))
+
+    def _wake(self) -> None:
+        self._wakes.put(None)
+
+    def _on_signal(self, name: str) -> None:
+        self._signal = name
+        self._wake()
+
+    def _observe(self) -> messages.Observation:
+        """The workers come first: once they are seen to have gone, what is read after them is final."""
+        workers = self._crew.status() if self._crew else None
+        participant, server, state = self._participant, self._node.keeper, self._core.state
+        all_finished, away, noticed = participant.all_finished, participant.away, server.noticed
+        starting = self._core.start_due and not self._signal
+        finishing = state and state.training and all_finished == state.generation and not noticed
+        return messages.Observation(
+            may_start=bool(state and starting and all([duty.may_start(state) for duty in self._duties])),  # noqa: C419
+            requests=[duty.poll(state, self._crew) for duty in self._duties] if state else [],
+            may_finish=bool(state and finishing and all(duty.may_finish(state) for duty in self._duties)),
+            state=participant.state,
+            verdict=participant.verdict,
+            all_finished=all_finished,
+            last_round=self._rendezvous.last_round,
+            store_error=away[1] if away else "",
+            wall_time=time.time(),
+            signal=self._signal,
+            master_port=self._listener.getsockname()[1] if self._listener else 0,
+            workers=workers,
+            flushed=self._flushed,
+            checkpoints=messages.CheckpointStatus(
+                opened=bool(server.caches()),
+                used=server.used,
+                asked=server.asked,
+                noticed=noticed,
+                parked=server.parked,
+                flushing=server.flushing,
+                highest_step=server.highest_step,
+            ),
+        )
+
+    def _carry_out(self, action: messages.Action) -> None:
+        node, crew = self._node, self._crew
+        match action:
+            case messages.Announce(state):
+                first = state.members[:1] == (node.me,)
+                if state.by == node.me or (state.by is None and first):
+                    self._emit("state", **_event_fields(state))
+                if text := story.news(state):
+                    node.console.say(text, show=first or not self._job.shared_console)
+            case messages.EnterGeneration(state):
+                node.keeper.enter(environment.checkpoint_world(state))
+            case messages.ReservePort():
+                self._listener = address.listen(node.me.address)
+            case messages.StartWorkers(state):
+                self._start(state)
+            case messages.PauseWorkers():
+                node.keeper.parking = True
+            case messages.StopWorkers(grace) if crew:
+                crew.stop(grace)
+            case messages.ReleaseWorkers() if crew:
+                self._crew, self._draining = None, _background(lambda: crew.drain(_DRAIN_S))
+                node.logs.publish(self._draining, crew.attempt)
+            case messages.Flush() as flush:
+                _background(lambda: self._flush(flush))
+            case messages.EmitEvent(kind, text, fields):
+                self._emit(kind, text, **fields)
+
+    def _flush(self, flush: messages.Flush) -> None:
+        failure = self._node.keeper.flush(flush.generation)
+        if flush.recorded:
+            self._flushed = max(self._flushed, (flush.generation, failure))  # an earlier one may end later
+            self._wake()
+        elif failure:
+            self._emit("warning", f"the last save is not committed: {failure}")
+
+    def _start(self, state: State) -> None:
+        job, node = self._job, self._node
+        first = state.members[0] == node.me
+        listener, self._listener = self._listener, None
+        if listener and not (first and environment.hosts_store(job)):
+            listener.close()  # rank 0 may now bind the port
+            listener = None
+        again = state.attempt > state.first_attempt
+        more = tuple(job.config.worker.resume_args) if again else ()
+        command = msgspec.structs.replace(job.command, args=job.command.args + more)
+        environments = environment.for_workers(job, state, node.me, node.run_id, node.home.socket)
+        for local_rank, variables in enumerate(environments):
+            for duty in self._duties:
+                variables |= duty.environment(state, local_rank)
+        self._crew = Crew(node.spawner, state, node.me.name, command, environments, listener, node.logs, node.console)
+        if listener:
+            listener.close()
+        if first:
+            self._recorder.note(state.attempt)
+            if again and state.restarts and not (more or state.checkpoints or self._warned):
+                self._warned = True
+                self._emit(
+                    "warning",
+                    "the script has not used slurmflash's Checkpointer, and worker.resume_args is empty: "
+                    "unless it finds its own checkpoint, it starts again from the beginning",
+                )
+
+    def _close(self, end: messages.Exit) -> None:
+        state = self._core.state
+        if self._draining:
+            self._draining.join(_DRAIN_S)
+        self._recorder.close(_DRAIN_S)
+        for duty in self._duties:
+            duty.close(state)
+        self._emit("exit", status=end.outcome.status, reason=end.outcome.text)
+        if not (state and state.phase is Phase.CLOSED) and self._job.supervised:
+            self._node.console.say(end.outcome.text)
+        self._node.close(keep_slots=end.keep_slots)
+
+
+def _background(work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread
+
+
+def _event_fields(state: State) -> dict[str, Any]:
+    return {
+        "seq": state.seq,
+        "phase": state.phase,
+        "launch": state.launch.id,
+        "generation": state.generation,
+        "attempt": state.attempt,
+        "members": [member.name for member in state.members],
+        "spares": [member.name for member in state.spares],
+        "cause": msgspec.to_builtins(state.cause),
+        "outcome": msgspec.to_builtins(state.outcome),
+    }
