@@ -1,14 +1,19 @@
 """What the agent does for any script."""
 
+import errno
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from harness import EXAMPLE, ROOT, SCRIPTS, until
 from harness.jobs import committed_steps
+
+from slurmflash.agent.duties import reach
 
 slow = pytest.mark.slow
 COLD = "worker.warm=false"  # for scripts without torch, which then start at once
@@ -106,3 +111,27 @@ def test_the_demo(machine):
     job = machine.start(sys.executable, ROOT / "examples/demo.py", "--steps=25").wait()
     assert job.find(r"resumed at step \d+ from memory") and job.find(r"training again \d\.\d+ s after the kill")
     assert job.console.endswith(": equal\n")
+
+
+@slow
+@pytest.mark.parametrize("nodes", [[], ["nodes.local=2"]], ids=["alone", "under a launcher"])
+def test_the_agent_raises_its_own_limit_of_open_files_and_workers_keep_the_users(machine, nodes):
+    limits = script(
+        machine,
+        "import psutil\n"
+        "worker = psutil.Process()\n"
+        "print('limits', *(p.rlimit(psutil.RLIMIT_NOFILE)[0] for p in (worker, worker.parent().parent())))",
+    )
+    settings = [COLD, "run.dir=run", f"ckpt.shm_dir={machine.shm}", "worker.per_node=8", *nodes]
+    run = 'ulimit -Sn 30 && exec "$0" -m slurmflash run "$@"'
+    job = machine.start("sh", "-c", run, sys.executable, *settings, "--", limits).wait()
+    assert set(job.find(r"limits (\d+) (\d+)")) == {("30", str(resource.getrlimit(resource.RLIMIT_NOFILE)[1]))}
+
+
+def test_an_agent_without_file_descriptors_blames_no_peer():
+    node = mock.Mock()
+    with mock.patch("threading.Thread"), mock.patch("socket.create_connection") as connect:
+        plugin = reach.Reach(mock.Mock(**{"policy.dead_after": 30}), node)
+        connect.side_effect = [ConnectionRefusedError(), OSError(errno.EMFILE, "Too many open files")]
+        assert [plugin._connects(mock.Mock()) for _ in range(2)] == [False, True]
+    assert "ulimit" in node.console.emit.call_args.args[1]

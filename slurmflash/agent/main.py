@@ -13,6 +13,7 @@ from slurmflash.agent.console import line
 from slurmflash.agent.driver import AgentDriver
 from slurmflash.agent.job import Job
 from slurmflash.errors import SlurmflashError, Status, StoreError
+from slurmflash.proc.limits import raise_file_limit
 from slurmflash.rendezvous.records import Outcome, State
 
 CRASHED = 70  # a fault of the agent itself, for which its supervisor starts it again
@@ -23,6 +24,7 @@ def serve(job: Job, name: str, at_end: Callable[[State], None] = lambda _: None)
     """`at_end` gets the last state of the job, if the agent has seen one."""
     # An agent with a dead thread would hang the job. One that crashes is replaced.
     threading.excepthook = lambda hook: _crash(hook.exc_value)
+    raise_file_limit()
     try:
         outcome, state = AgentDriver(job, name).run()
     except SlurmflashError as error:

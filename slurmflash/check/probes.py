@@ -38,7 +38,7 @@ class Probe:
     def answer(self) -> Reading | None:
         """Never blocks."""
         dead = self.child.status is not None
-        while select.select([self.answers], [], [], 0)[0]:
+        while _readable([self.answers], 0):
             self._received += os.read(self.answers, 1 << 16)
         if self._received.endswith(b"\n"):
             line, self._received = self._received, b""
@@ -86,7 +86,7 @@ class Probes:
         left = timeout
         while waiting := {device: self._running[device] for device in requests if device not in readings}:
             began = time.monotonic()
-            select.select([probe.answers for probe in waiting.values()], [], [], _LOOK_S)
+            _readable([probe.answers for probe in waiting.values()], _LOOK_S)
             self._pause(0)
             left -= min(time.monotonic() - began, 1)  # a job that was suspended has not hung
             for device, probe in waiting.items():
@@ -113,3 +113,10 @@ class Probes:
             if time.monotonic() > deadline:
                 return
             time.sleep(0.005)
+
+
+def _readable(descriptors: list[int], timeout: float) -> bool:
+    poll = select.poll()  # `select.select` refuses numbers above 1,023, which a large job's agent reaches
+    for descriptor in descriptors:
+        poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(timeout * 1000))

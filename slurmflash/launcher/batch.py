@@ -17,6 +17,7 @@ from slurmflash.launcher.monitor import AllocationMonitor
 from slurmflash.launcher.reporter import Reporter
 from slurmflash.launcher.requeue import RequeuePolicy
 from slurmflash.launcher.supervisor import Supervisor
+from slurmflash.proc.limits import restore_file_limit
 from slurmflash.proc.signals import CRASHES, die_with_parent
 from slurmflash.slurm.allocation import Allocation, batch_script, node_name
 from slurmflash.slurm.steps import Steps, srun, step_environment
@@ -89,9 +90,7 @@ def _standby_monitors(job: Job, allocation: Allocation, reporter: Reporter, supe
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,  # srun reports each dismissal as an error
                 start_new_session=True,
-                # If only we die, the step ends, and the batch script decides what follows. After SIGTERM, srun
-                # would also kill the step of a job that Slurm is ending, which is when it has work to do.
-                preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+                preexec_fn=_prepare_standby,
             )
             errors = process.communicate()[1].decode(errors="replace").strip().splitlines()
             if not process.returncode or over.wait(2**failures) or supervisor.signal:  # 0 also for a lost node
@@ -126,3 +125,10 @@ def _advise(job: Job, reporter: Reporter) -> None:
             reporter.emit(
                 "warning", f"add `#SBATCH {option}` to the batch script, unless sbatch was given it: else {risk}"
             )
+
+
+def _prepare_standby() -> None:
+    # If only we die, the step ends, and the batch script decides what follows. After SIGTERM, srun
+    # would also kill the step of a job that Slurm is ending, which is when it has work to do.
+    die_with_parent(signal.SIGKILL)
+    restore_file_limit()  # it may submit the next job

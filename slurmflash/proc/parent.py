@@ -236,8 +236,8 @@ def main() -> None:
     for number in _IGNORED:
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which would discard one pending for a child
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    control = socket.socket(fileno=int(sys.argv[1]))
-    control.set_inheritable(False)
+    with socket.socket(fileno=int(sys.argv[1])) as inherited:
+        control = inherited.dup()  # the agent's number for it may be too high for `select`
     options = json.loads(control.recv(LONGEST_MESSAGE) or "null")
     if not options:
         return

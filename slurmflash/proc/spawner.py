@@ -16,6 +16,7 @@ from typing import Any
 from slurmflash.bundled import module_command
 from slurmflash.proc import LONGEST_MESSAGE
 from slurmflash.proc.exits import describe_exit
+from slurmflash.proc.limits import restore_file_limit
 
 _TITLE_ROOM = " " * 400  # a process title can only be as long as the arguments that it replaces
 _EXIT_S = 5
@@ -105,6 +106,7 @@ class Spawner:
                     stdin=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],
                     start_new_session=True,
+                    preexec_fn=restore_file_limit,
                 )
         except OSError as error:
             self._death = f"could not be started: {error}"

@@ -10,6 +10,7 @@ from typing import TypeVar
 import tenacity
 
 from slurmflash.errors import SlurmflashError
+from slurmflash.proc.limits import restore_file_limit
 from slurmflash.slurm.allocation import expand_hosts
 from slurmflash.slurm.site import parse_config
 
@@ -89,7 +90,13 @@ class Slurm:
         name = " ".join(words[: 1 if words[0] != "scontrol" else 2])
         try:
             done = subprocess.run(
-                words, env=env, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, timeout=self._timeout
+                words,
+                env=env,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=self._timeout,
+                preexec_fn=restore_file_limit,
             )
         except subprocess.TimeoutExpired:
             raise SlurmError(f"`{name}` did not answer in {self._timeout:g} s (slurm.command_timeout)") from None

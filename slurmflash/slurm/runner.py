@@ -6,7 +6,6 @@ has started is tried again, after a pause that doubles each time.
 
 import contextlib
 import os
-import resource
 import subprocess
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 
 from slurmflash.bundled import module_command
 from slurmflash.errors import Status
+from slurmflash.proc.limits import raise_file_limit, restore_file_limit
 from slurmflash.proc.output import Pump, Sink
 from slurmflash.proc.signals import CRASHES, HEALTHY_S, die_with_parent
 from slurmflash.slurm import STARTED
@@ -23,7 +23,6 @@ from slurmflash.slurm.steps import Steps, step_environment
 _STEPS_PER_S = 10
 _FIRST_PAUSE_S = 1
 _OUTPUT_S = 3
-_SPARE_DESCRIPTORS = 256
 
 
 @dataclass
@@ -56,8 +55,7 @@ class Runner:
         self._tasks = [_Task(nodes) for nodes in (steps.groups(names) if steps else [(name,) for name in names])]
         self._next_start = 0.0
         self._screen = Sink(lambda: os.dup(1))
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, len(self._tasks) + _SPARE_DESCRIPTORS)), hard))
+        raise_file_limit()
 
     @property
     def running(self) -> set[str]:
@@ -102,7 +100,7 @@ class Runner:
         if not self._steps:
             command = [*module_command(self._module), *task.nodes]
             task.process = subprocess.Popen(
-                command, env=self._env, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=die_with_parent
+                command, env=self._env, stdin=subprocess.DEVNULL, start_new_session=True, preexec_fn=_prepare_child
             )
             self._note_start(task)
             return
@@ -119,6 +117,7 @@ class Runner:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 start_new_session=True,  # a Ctrl-C that reached srun would kill its agent unsaved
+                preexec_fn=restore_file_limit,
             )
 
     def _show(self, task: _Task, line: bytes) -> None:
@@ -155,3 +154,8 @@ class Runner:
             self._say(f"{what} (status {status}); giving up after {task.failures} tries")
         self._tasks.remove(task)
         self.statuses |= dict.fromkeys(task.nodes, status)
+
+
+def _prepare_child() -> None:
+    die_with_parent()
+    restore_file_limit()

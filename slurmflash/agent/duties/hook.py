@@ -20,6 +20,7 @@ from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.proc.exits import describe_exit
+from slurmflash.proc.limits import restore_file_limit
 from slurmflash.rendezvous.records import Member, Phase, State
 from slurmflash.store.records import printable
 
@@ -102,6 +103,7 @@ class Hook(Duty):
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
+                preexec_fn=restore_file_limit,
             )
             try:
                 status = process.wait(self._settings.timeout)

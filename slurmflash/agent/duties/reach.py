@@ -3,6 +3,7 @@
 That is a wrong address or interface, or a broken network beside a working store. Training would only hang.
 """
 
+import errno
 import socket
 import threading
 import time
@@ -98,8 +99,10 @@ class Reach(Duty):
     def _connects(self, member: Member) -> bool:
         try:
             socket.create_connection((member.address, member.port), self._period).close()
-        except OSError:
-            return False
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE):
+                return False
+            self._node.console.emit("warning", "the agent has run out of file descriptors; raise `ulimit -Hn`")
         return True
 
 
