@@ -53,6 +53,7 @@ class Crew:
         self.workers: list[Worker] = []
         self._spawner = spawner
         self._node = node
+        self._emit = console.emit
         self._agent_log = logs.agent_log
         self._store: Child | None = None
         self._helper_failure: Failure | None = None
@@ -130,6 +131,9 @@ class Crew:
         deadline = time.monotonic() + timeout
         for worker in self.workers:
             worker.pump.finish(max(0, deadline - time.monotonic()))
+        for worker in self.workers:
+            if missing := worker.pump.finish(0):
+                self._emit("warning", f"{worker.log} lacks its last {missing} bytes: its disk is slow or full")
 
     def _has_failed(self, child: Child) -> bool:
         killed = child.status in (-signal.SIGKILL, -signal.SIGTERM)

@@ -184,7 +184,7 @@ class AgentDriver:
     def _close(self, end: messages.Exit) -> None:
         state = self._core.state
         if self._draining:
-            self._draining.join(_DRAIN_S)
+            self._draining.join(2 * _DRAIN_S + 1)
         self._recorder.close(_DRAIN_S)
         for duty in self._duties:
             duty.close(state)

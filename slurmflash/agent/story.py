@@ -49,7 +49,7 @@ def closing(job: Job, outcome: Outcome, state: State | None, commit: str) -> str
     text = ""
     if state and (failure := state.cause.failure) and outcome.status == Status.FAILED:
         details = textwrap.indent(failure.details.rstrip(), "    ")
-        text = f"first error: {failure}\n{details}\n    (whole log: {failure.log})\n".replace("\n\n", "\n", not details)
+        text = f"first error: {failure}\n{details}\n    (log: {failure.log})\n".replace("\n\n", "\n", not details)
     text += f"job {_VERBS.get(Status(outcome.status), 'failed')}: {outcome.text}"
     if outcome.status != Status.USAGE:
         if commit:

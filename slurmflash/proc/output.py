@@ -14,12 +14,12 @@ _PIPE_BUF = 4096
 
 
 class Sink:
-    """Writes on a thread of its own. Past a backlog of 16 MiB it drops text, and later says how much."""
+    """Writes on a thread of its own. Past a backlog of 16 MiB it drops the oldest text, with a note in its place."""
 
     def __init__(self, open_descriptor: Callable[[], int]) -> None:
         self._open = open_descriptor
         self._queue: deque[bytes] = deque()
-        self._size = self._dropped = 0
+        self._size = self._dropped = self._writing = 0
         self._closing = False
         self._lock = threading.Condition()
         self._thread = threading.Thread(target=self._run, name="sink", daemon=True)
@@ -27,21 +27,21 @@ class Sink:
 
     def write(self, data: bytes) -> None:
         with self._lock:
-            if self._size > _BACKLOG:
-                self._dropped += len(data)
-                return
-            if self._dropped:
-                data = b"[slurmflash] %d bytes of output were dropped here\n" % self._dropped + data
-                self._dropped = 0
             self._queue.append(data)
             self._size += len(data)
+            while self._size > _BACKLOG:
+                self._size -= (dropped := len(self._queue.popleft()))
+                self._dropped += dropped
             self._lock.notify()
 
-    def close(self, timeout: float) -> None:
+    def close(self, timeout: float) -> int:
+        """Returns how many bytes are missing at the end of the file, where no note can say so."""
         with self._lock:
             self._closing = True
             self._lock.notify()
         self._thread.join(timeout)
+        with self._lock:
+            return self._size + self._dropped + self._writing
 
     def _run(self) -> None:
         descriptor = None
@@ -52,14 +52,18 @@ class Sink:
                 # Agents may share a pipe, which keeps writes apart only up to this size.
                 while data and self._queue and len(data) + len(self._queue[0]) <= _PIPE_BUF:
                     data += self._queue.popleft()
-                self._size -= len(data or b"")
-            try:
+                rest, dropped, self._dropped = data or b"", self._dropped, 0
+                self._size -= len(rest)
+                self._writing = dropped + len(rest)
+            with contextlib.suppress(OSError):
                 descriptor = self._open() if descriptor is None else descriptor
-                while data:
-                    data = data[os.write(descriptor, data) :]
-            except OSError:
-                with self._lock:
-                    self._dropped += len(data or b"")
+                if dropped:
+                    os.write(descriptor, b"\n[slurmflash] %d bytes of output were dropped here\n" % dropped)
+                    dropped = 0
+                while rest:
+                    rest = rest[os.write(descriptor, rest) :]
+            with self._lock:
+                self._dropped, self._writing = self._dropped + dropped + len(rest), 0
             if data is None:
                 break
         if descriptor is not None:
@@ -81,10 +85,10 @@ class Pump:
         self._thread.join(timeout)
         return b"\n".join(line[:1000] for line in self._tail.copy()).decode(errors="replace")
 
-    def finish(self, timeout: float) -> None:
+    def finish(self, timeout: float) -> int:
+        """Waits for the pipe's end, and as long again for the log. Returns how many bytes the log still lacks."""
         self._thread.join(timeout)
-        if self._log:
-            self._log.close(timeout)
+        return self._log.close(timeout) if self._log else 0
 
     def _run(self, pipe: int, show: Callable[[bytes], None] | None) -> None:
         rest = b""
