@@ -135,3 +135,14 @@ def test_an_agent_without_file_descriptors_blames_no_peer():
         connect.side_effect = [ConnectionRefusedError(), OSError(errno.EMFILE, "Too many open files")]
         assert [plugin._connects(mock.Mock()) for _ in range(2)] == [False, True]
     assert "ulimit" in node.console.emit.call_args.args[1]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("code", "attempts"),
+    [("raise ValueError('bad data')", 1), ("exit('bad data')", 1), ("raise OSError('Connection reset by peer')", 2)],
+)
+def test_a_fatal_exit_code_counts_however_the_failure_is_worded(machine, code, attempts):
+    job = machine.run(COLD, "worker.fatal_exit_codes=[1]", "worker.max_restarts=1", "--", script(machine, code)).wait(1)
+    assert len(job.events("workers")) == attempts
+    assert bool(job.find("which is in worker.fatal_exit_codes")) == (attempts == 1)

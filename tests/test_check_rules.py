@@ -227,12 +227,12 @@ def test_what_a_job_does_about_a_verdict():
 @pytest.mark.parametrize(("word", "members"), [("slow", "[n0 n1]"), ("faulty", None)])
 def test_a_node_that_a_check_barred_is_taken_back_when_no_other_is_left_only_if_it_is_slow(word, members):
     found = Verdict(id="", nodes={"b": Finding(verdict=word, reason="matmul")})
-    why = policy.measures(state(spares="c"), found, Check(exclude_stragglers=True), trusted=True).barred["b"]
+    slow = policy.measures(state(spares="c"), found, Check(exclude_stragglers=True), trusted=True).slow
     commands = [
         "job least=2 most=2",
         "start n0 n1 n2",
         "wait 10",
-        f"bar n1 {why}",
+        f"bar n1 {'slow' if 'b' in slow else 'faulty'} slow: the text decides nothing",
         "wait 10",
         "power-off n2",
         "wait 10",

@@ -16,7 +16,7 @@ from slurmflash.rendezvous import control, rules
 from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.driver import Executor, newest_state
 from slurmflash.rendezvous.log import Log
-from slurmflash.rendezvous.records import Cause, Join, Launch, Member, Phase, Policy, State, log_key
+from slurmflash.rendezvous.records import Cause, Exclusion, Join, Launch, Member, Phase, Policy, State, log_key
 from slurmflash.rendezvous.requests import Call, Clock
 from slurmflash.store import open_store
 from slurmflash.store.records import decode, encode
@@ -170,3 +170,11 @@ def test_a_needed_node_whose_network_breaks_is_barred_but_a_wrong_address_ends_t
     state = State(seq=1, phase=Phase.RUNNING, launch=Launch(id="launch"), policy=policy, cause=cause, members=members)
     wish = reach.blame(state, me, dict.fromkeys(others, 4 * policy.dead_after), worked)
     assert (bool(wish.outcome), list(wish.barred)) == (ends, [] if ends else ["a"])
+
+
+def test_a_state_that_gives_no_kind_for_a_barred_node_still_opens():
+    stored = b"""{"format": 1, "seq": 3, "phase": "running", "launch": {"id": "7"}, "policy": {"least": 1, "most": 2},
+        "cause": {"kind": "launch", "text": ""}, "barred": {"a": "faulty: ECC"}}"""
+    state = control.scale(decode(State, stored, "a record"), {"a", "b", "c"}, None, ["b"], [])
+    assert state.barred_as(Exclusion.FAULTY) == {"a": "faulty: ECC"}
+    assert state.barred_as(Exclusion.DRAINED) == {"b": "drained by hand"}

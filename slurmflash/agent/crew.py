@@ -17,11 +17,12 @@ from slurmflash.proc.spawner import PARENT, Child, Spawner
 from slurmflash.rendezvous.records import Failure, State
 from slurmflash.store.records import printable
 
-# What a worker dies of when another one has died, or when Slurm signals the whole job.
+# What a worker dies of when another one has died. torch gives these errors no types. SIGTERM counts
+# too, as Slurm sends it to the whole job.
 _ECHO = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|gloo/transport|connectFullMesh|"
     r"Dist(Network|Store)Error|ncclRemoteError|NCCL communicator was aborted|remote process exited|"
-    r"Watchdog caught collective|slurmflash\.errors\.(PeerError|Superseded)|killed by SIGTERM"
+    r"Watchdog caught collective|slurmflash\.errors\.(PeerError|Superseded)"
 )
 _LAST_OUTPUT_S = 0.05
 _CLEAN_UP_S = 1  # for a worker that has raised an error of its own, to run its exit handlers
@@ -155,7 +156,7 @@ class Crew:
         child = worker.child
         details = child.details or worker.pump.tail(_LAST_OUTPUT_S if child.status is not None else 0.005)
         # An exception speaks for itself. Of other output, only the end tells what the worker died of.
-        evidence = child.summary + ("" if child.details or "SIGKILL" in child.summary else details[-2000:])
+        evidence = child.summary + ("" if child.details or child.failed_with == -signal.SIGKILL else details[-2000:])
         return Failure(
             generation=self.generation,
             node=self._node,
@@ -164,5 +165,5 @@ class Crew:
             summary=printable(child.summary),
             details=printable(details),
             log=printable(worker.log),
-            secondary=bool(_ECHO.search(evidence)),
+            secondary=child.failed_with == -signal.SIGTERM or bool(_ECHO.search(evidence)),
         )

@@ -21,6 +21,7 @@ class Measures:
     barred: dict[str, str] = field(default_factory=dict)
     short: bool = False  # too few nodes are left, and no more can come
     warnings: tuple[str, ...] = ()
+    slow: tuple[str, ...] = ()  # those of the barred that are only slow
 
 
 def occasion(state: State, settings: Check) -> tuple[str, tuple[Member, ...]]:
@@ -75,4 +76,4 @@ def measures(state: State, verdict: Verdict, settings: Check, *, trusted: bool) 
     )
     possible = set(state.policy.expected) - {*state.barred, *barred}
     short = bool(barred and state.policy.expected) and rules.size_for(state, len(possible)) < least
-    return Measures(barred, short, warnings)
+    return Measures(barred, short, warnings, tuple(name for name in verdict.named("slow") if name in barred))

@@ -15,7 +15,7 @@ from slurmflash.errors import SlurmflashError, Status
 from slurmflash.events import Emit
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import impatient, newest_state, propose
-from slurmflash.rendezvous.records import Cause, Outcome, Phase, State
+from slurmflash.rendezvous.records import Cause, Exclusion, Outcome, Phase, State
 from slurmflash.slurm import timing
 from slurmflash.slurm.allocation import Allocation
 from slurmflash.slurm.commands import JobInfo, Slurm, SlurmError, SlurmRefused
@@ -66,7 +66,7 @@ class AllocationMonitor:
     def remember(self, state: State) -> None:
         """Only checks, votes and a network that fails bar a node for a fault. A worker's failure never does."""
         seconds, cluster = self.job.config.slurm.remember_for, self.allocation.cluster
-        bad = {name: why for name, why in state.barred.items() if why != rules.BY_HAND and seconds}
+        bad = state.barred_as(Exclusion.FAULTY, Exclusion.SLOW) if seconds else {}
         with self._remembering:
             before, self._remembered = self._remembered, set(bad)
             try:
@@ -135,7 +135,7 @@ class AllocationMonitor:
         self._hurry = near or (waiting and bool(state.seats))
         # A node that Slurm has marked down never rejoins an allocation, so there is nothing to wait for.
         out = {name: "down" for name in state.policy.expected if info.nodes and name not in info.nodes}
-        out |= {name: why for name, why in state.barred.items() if not why.startswith(rules.SLOW)}  # those may return
+        out |= state.barred_as(Exclusion.FAULTY, Exclusion.DRAINED)  # slow ones may return
         able = len(set(state.policy.expected) - out.keys())
         if waiting and rules.size_for(state, able) < min(state.policy.least, state.target):
             named = ", ".join(f"{name} ({why})" for name, why in out.items())

@@ -30,6 +30,7 @@ class Child:
     pid: int = 0
     status: int | None = None  # negative for a signal
     failed_at: float | None = None
+    failed_with: int = 0  # the status that it has, or will have once its interpreter has shut down
     summary: str = ""  # of a failure
     details: str = ""
     usage_error: bool = False  # it refused its arguments or settings
@@ -137,7 +138,7 @@ class Spawner:
                 child.summary = message.get("summary") or describe_exit(status)
                 child.details = message.get("details", "")
                 child.usage_error = message.get("usage", False)
-                child.failed_at = message["time"]
+                child.failed_at, child.failed_with = message["time"], status
             if message["event"] == "exited":
                 child.status = status
                 del self._children[child.id]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from slurmflash.errors import SlurmflashError, Status, StoreDenied, UsageError
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose, standing_by
-from slurmflash.rendezvous.records import BEATS, Cause, Outcome, Phase, State
+from slurmflash.rendezvous.records import BEATS, Cause, Exclusion, Outcome, Phase, State
 from slurmflash.store import Store
 
 _POLL_S = 0.2
@@ -26,7 +26,8 @@ def scale(
         if name not in here and name not in state.barred:
             raise UsageError(f"the job has no node {name}; it has {', '.join(sorted(here, key=rules.natural))}")
     barred = {name: why for name, why in state.barred.items() if name not in undrain}
-    barred |= dict.fromkeys(drain, rules.BY_HAND)
+    barred |= dict.fromkeys(drain, "drained by hand")
+    exclusions = state.exclusions | dict.fromkeys(drain, Exclusion.DRAINED)
     if size is not None and (size < 1 or size % policy.unit):
         raise UsageError(f"the number of nodes must be a positive multiple of nodes.unit ({policy.unit}), not {size}")
     if size is not None and size < policy.least:
@@ -39,7 +40,7 @@ def scale(
     asked = [f"scale to {size} nodes"] if size else []
     asked += [*(f"drain {name}" for name in drain), *(f"undrain {name}" for name in undrain)]
     cause = Cause(kind="resize", text=f"asked to {' and '.join(asked)}", nodes=tuple(drain))
-    return rules.pause(state, cause, size=size or state.size, barred=barred)
+    return rules.pause(state, cause, size=size or state.size, barred=barred, exclusions=exclusions)
 
 
 def request(store: Store, change: Callable[[State, set[str]], State]) -> State:

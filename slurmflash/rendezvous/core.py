@@ -12,7 +12,7 @@ Rules of this module:
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -26,6 +26,7 @@ from slurmflash.rendezvous.marks import Marks
 from slurmflash.rendezvous.records import (
     BEATS,
     Cause,
+    Exclusion,
     Failure,
     Join,
     Launch,
@@ -52,6 +53,7 @@ class Wish:
     now: bool = False  # else at the next save
     outcome: Outcome | None = None  # ends the launch too
     barred: Mapping[str, str] = field(default_factory=dict)  # names not to train on again, and why
+    slow: Collection[str] = ()  # those of them that are only slow
 
 
 @dataclass(frozen=True)
@@ -271,10 +273,11 @@ class Participant:
 def _grant(state: State, wish: Wish) -> State | None:
     """None if the wish is out of date, or has been met."""
     barred = state.barred | dict(wish.barred)
+    kinds = state.exclusions | {name: Exclusion.SLOW if name in wish.slow else Exclusion.FAULTY for name in wish.barred}
     current = state.training and wish.generation == state.generation
     ends = wish.outcome is not None and state.outcome is None
     if wish.now and (current or ends or (wish.outcome and state.training)):
-        return replace(rules.regroup(state, wish.cause, outcome=wish.outcome), barred=barred)
+        return replace(rules.regroup(state, wish.cause, outcome=wish.outcome), barred=barred, exclusions=kinds)
     if current and not state.outcome and (state.phase is Phase.RUNNING or ends or barred != state.barred):
-        return rules.pause(state, wish.cause, outcome=wish.outcome, barred=barred)
+        return rules.pause(state, wish.cause, outcome=wish.outcome, barred=barred, exclusions=kinds)
     return None

@@ -43,6 +43,14 @@ class Mark(StrEnum):
     DONE = "done"  # this member's workers have all exited with 0
 
 
+class Exclusion(StrEnum):
+    """Why a node is barred from training."""
+
+    FAULTY = "faulty"
+    SLOW = "slow"  # it is taken back if the job would otherwise be short of nodes
+    DRAINED = "drained"  # by the user, so later jobs may use it
+
+
 class Member(Struct, frozen=True, kw_only=True):
     """One life of one node's agent."""
 
@@ -149,6 +157,7 @@ class State(Record, frozen=True, kw_only=True, dict=True):
 
     size: int | None = None  # set by `slurmflash scale`, in place of policy.most
     barred: dict[str, str] = {}  # noqa: RUF012 (msgspec copies it). Names not to train on, and why
+    exclusions: dict[str, Exclusion] = {}  # noqa: RUF012 (likewise). The kind of each reason; else FAULTY
 
     attempt: int = -1  # starts of workers in the whole run, from 0
     first_attempt: int = 0  # those before it ended in the node check, before any worker ran
@@ -173,6 +182,9 @@ class State(Record, frozen=True, kw_only=True, dict=True):
     @cached_property
     def _ranks(self) -> dict[str, int]:
         return {member.name: rank for rank, member in enumerate(self.members)}
+
+    def barred_as(self, *kinds: Exclusion) -> dict[str, str]:
+        return {name: why for name, why in self.barred.items() if self.exclusions.get(name, Exclusion.FAULTY) in kinds}
 
     def member(self, name: str) -> Member | None:
         return self.members[self._ranks[name]] if name in self._ranks else None

@@ -14,6 +14,7 @@ from slurmflash.errors import Status
 from slurmflash.rendezvous.records import (
     NEXT_PHASES,
     Cause,
+    Exclusion,
     Join,
     Launch,
     Member,
@@ -24,8 +25,6 @@ from slurmflash.rendezvous.records import (
 )
 
 _SPARE_TICKS = 3  # a live spare has looked at the log and joined by then
-SLOW = ("straggler", "slow: ")  # how the reason begins if a node is barred, by a vote or a check, only as slow
-BY_HAND = "drained by hand"
 
 
 @dataclass(frozen=True)
@@ -131,7 +130,8 @@ def conclude(state: State, roll: Roll) -> State | None:
     if _more_are_due(state, roll, len(present), size):
         return None
     needed = min(policy.least, state.target)
-    slow = [m for m in everyone if not present[m.name].leaving and state.barred.get(m.name, "").startswith(SLOW)]
+    only_slow = state.barred_as(Exclusion.SLOW)
+    slow = [m for m in everyone if not present[m.name].leaving and m.name in only_slow]
     if size < needed <= size_for(state, len(able) + len(slow)):  # a slow node is better than none
         while size < needed:
             able.append(back := slow.pop(0))

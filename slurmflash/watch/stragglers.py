@@ -82,7 +82,9 @@ class StragglerWatcher:
                 post.emit("warning", f"the straggler {me} stays: {obstacle}")
             return
         cause = Cause(kind="resize", text=f"{me} is a straggler", nodes=(me,))
-        self.wish = Wish(generation=post.state.generation, cause=cause, barred={me: f"straggler: {vote.reason}"})
+        self.wish = Wish(
+            generation=post.state.generation, cause=cause, barred={me: f"straggler: {vote.reason}"}, slow=(me,)
+        )
         post.wake()
 
     def _claim_swap(self, vote: Vote) -> str:

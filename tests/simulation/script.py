@@ -7,7 +7,7 @@
 > fail n1 ValueError     its worker fails; `echo n1` is a failure that looks like the result of another
 > outage 50              the store fails for all; or `hang 50`
 > write KEY TEXT         puts a file among the records
-> scale 2                also: drain NODE, stop, finish, and bar NODE REASON
+> scale 2                also: drain NODE, stop, finish, and bar NODE slow|faulty REASON
 """
 
 from simulation.world import World
@@ -70,8 +70,8 @@ def _do(world, verb, words):
             world.ask(lambda state, here: control.scale(state, here, None, words, []))
         case "bar":
             cause = Cause(kind="resize", text=f"{words[0]} is barred")
-            barred = {words[0]: " ".join(words[1:])}
-            agent().ask(Wish(generation=agent().workers.generation, cause=cause, barred=barred))
+            barred, slow = {words[0]: " ".join(words[2:])}, words[:1] if words[1] == "slow" else ()
+            agent().ask(Wish(generation=agent().workers.generation, cause=cause, barred=barred, slow=slow))
         case "stop":
             world.ask(control.stop)
         case "finish":

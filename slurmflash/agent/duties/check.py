@@ -68,7 +68,9 @@ class Checking(Duty):
             too_few = f"{text}. That leaves fewer than {state.policy.least} nodes (nodes.min)"
             outcome = Outcome(status=Status.FAILED, text=too_few, resumable=True)
         cause = Cause(kind="resize", text=text, nodes=tuple(barred))
-        return Wish(generation=state.generation, cause=cause, now=True, barred=barred, outcome=outcome)
+        return Wish(
+            generation=state.generation, cause=cause, now=True, barred=barred, slow=self._measures.slow, outcome=outcome
+        )
 
     def close(self, state: State | None) -> None:
         if run := self._running:

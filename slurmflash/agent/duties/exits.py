@@ -17,7 +17,7 @@ from slurmflash.store.records import printable
 class Exits(Duty):
     def __init__(self, job: Job, node: Node) -> None:
         self._node = node
-        self._fatal = {f"exit status {code}" for code in job.config.worker.fatal_exit_codes}
+        self._fatal = job.config.worker.fatal_exit_codes
         self._done_file = job.config.run.done_file and location("run.done_file", job.config.run.done_file)
         self._crew: Crew | None = None
         self._wish: Wish | None = None
@@ -29,9 +29,12 @@ class Exits(Duty):
         for worker in self._crew.workers if self._crew and not self._wish else ():
             if not (failure := worker.failure):
                 continue
-            if failure.summary in self._fatal:
-                text = f"{failure}, which is in worker.fatal_exit_codes"
-            elif worker.child.usage_error and first:
+            child = worker.child
+            # An exception gives status 1 as well, but one that a lost peer has caused is not the script's choice.
+            if child.pid and child.failed_with in self._fatal and not (child.details and failure.secondary):
+                status = f" (exit status {child.failed_with})" if child.details else ""
+                text = f"{failure}{status}, which is in worker.fatal_exit_codes"
+            elif child.usage_error and first:
                 # Later on, or on one node of several, the fault may be that node's, such as a stale mount.
                 text = f"{failure}; the script refused its arguments, so it is not restarted"
             else:
