@@ -82,11 +82,11 @@ class Ranks:
         self._monkeypatch = monkeypatch
         self._generation = 0
 
-    def restart(self, ranks=((0, 1), (2, 3))):
+    def restart(self, ranks=((0, 1), (2, 3)), *, finished=False):
         self._generation += 1
         nodes = tuple(replace(node._node, ranks=own) for node, own in zip(self.nodes, ranks, strict=True))
         for node in self.nodes:
-            node.server.enter(World(generation=self._generation, nodes=nodes))
+            node.server.enter(World(generation=self._generation, nodes=nodes, finished=finished))
             node._generation = self._generation
         self._globals = [(Counter(), {}) for _ in range(4)]
         return self._generation

@@ -83,8 +83,16 @@ def test_all_missing_ranks_are_named_when_only_one_has_ended_yet():
 def test_a_persist_that_only_one_rank_asked_for_fails_the_last_flush(ranks):
     ranks.open()
     ranks[0].save(10, {}, persist=True)
-    failure = ranks.nodes[0].server.flush(ranks.restart(ranks=((), ())))
+    failure = ranks.nodes[0].server.flush(ranks.restart(ranks=((), ()), finished=True))
     assert failure.startswith("step 10 was not committed: ranks 1, 2, 3 never saved step 10")
+
+
+def test_a_stop_in_the_middle_of_a_persist_is_reported_but_fails_no_job(ranks):
+    ranks.open()
+    ranks[0].save(10, {}, persist=True)
+    assert ranks.nodes[0].server.flush(ranks.restart(ranks=((), ()))) == ""
+    said = "step 10 was not committed: the workers were stopped before ranks 1, 2, 3 saved it"
+    assert said in ranks.nodes[0].said("persist_failed")
 
 
 def test_state_that_differs_between_ranks_is_refused_by_name_at_another_size(ranks, monkeypatch):

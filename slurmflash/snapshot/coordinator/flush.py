@@ -71,8 +71,10 @@ def _flush_folder(tasks: Scheduler, begin: Begin, settings: Ckpt) -> Task[str]:
         # A job with work left resumes from an older save. To fail it for a lost node would cost it its requeue.
         return failure or (lost if tasks.world.finished else "")
     if not failure and (held := session.planner.unfinished_persist) and held.missing_ranks:
-        session.persister.give_up(held.id, never_whole(held.id.step, held.missing_ranks))
-        return session.persister.failure
+        if tasks.world.finished:
+            session.persister.give_up(held.id, never_whole(held.id.step, held.missing_ranks))
+            return session.persister.failure
+        session.persister.give_up(held.id, f"the workers were stopped before {name_ranks(held.missing_ranks)} saved it")
     return failure
 
 
