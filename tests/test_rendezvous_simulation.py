@@ -28,7 +28,15 @@ def run_all(seeds):
     return fired
 
 
-@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 5000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [
+        range(150),
+        pytest.param(range(150, 1500), marks=pytest.mark.slow),
+        pytest.param(range(1500, 5000), marks=pytest.mark.further),
+    ],
+    ids=str,
+)
 def test_schedules_of_faults_keep_every_rule(seeds):
     fired = run_all(seeds)
     for fault in [*schedules.FAULTS, *schedules.NOISE, "request in an outage", "request granted", "commit"]:

@@ -274,6 +274,7 @@ class Agent(Process):
                 world.require(not workers, "old workers run on")
                 self.workers, self._port = Workers(state), 0
                 self.workers.forked = self.forks
+                self.checkpoints.start_workers()
                 self.later(SAVE_S, self._train, self.workers)
             case messages.PauseWorkers():
                 self.checkpoints.parking = True

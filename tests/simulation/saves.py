@@ -68,6 +68,9 @@ class ModelledServer:
         self._state, self._serial = state, 0
         self.parking = self._parked = False
 
+    def start_workers(self):
+        pass
+
     def status(self):
         return CheckpointStatus(opened=bool(self.seals), used=True, parked=self._parked, highest_step=self.step)
 

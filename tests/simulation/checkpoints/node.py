@@ -57,6 +57,8 @@ class SimulatedPool(Pool):
 
 
 class SimulatedNode:
+    starts_at_once = True  # its workers, on entering a world
+
     def __init__(self, cluster, name, left=()):
         """`left` are the slots of an earlier life."""
         self.cluster, self.name = cluster, name
@@ -72,12 +74,16 @@ class SimulatedNode:
 
     def enter(self, world):
         if world.generation > self.world.generation:
-            self.world = world
+            self.world, self.workers = world, None
             if any(node.ranks for node in world.nodes):
                 self.cache.trained = None
-            ranks = next((node.ranks for node in world.nodes if node.name == self.name), ())
             self.step(world)
-            self.workers = Workers(self, ranks) if ranks else None
+            if self.starts_at_once:
+                self.start_workers()
+
+    def start_workers(self):
+        ranks = next((node.ranks for node in self.world.nodes if node.name == self.name), ())
+        self.workers = Workers(self, ranks) if ranks else None
 
     def step(self, message):
         """What the driver does."""
