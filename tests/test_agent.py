@@ -13,7 +13,7 @@ import pytest
 from harness import EXAMPLE, ROOT, SCRIPTS, until
 from harness.jobs import committed_steps
 
-from slurmflash.agent.duties import reach
+from slurmflash.agent.plugins import connectivity
 
 slow = pytest.mark.slow
 COLD = "worker.warm=false"  # for scripts without torch, which then start at once
@@ -131,7 +131,7 @@ def test_the_agent_raises_its_own_limit_of_open_files_and_workers_keep_the_users
 def test_an_agent_without_file_descriptors_blames_no_peer():
     node = mock.Mock()
     with mock.patch("threading.Thread"), mock.patch("socket.create_connection") as connect:
-        plugin = reach.Reach(mock.Mock(**{"policy.dead_after": 30}), node)
+        plugin = connectivity.Connectivity(mock.Mock(**{"policy.dead_after": 30}), node)
         connect.side_effect = [ConnectionRefusedError(), OSError(errno.EMFILE, "Too many open files")]
         assert [plugin._connects(mock.Mock()) for _ in range(2)] == [False, True]
     assert "ulimit" in node.console.emit.call_args.args[1]

@@ -179,7 +179,7 @@ def test_a_check_is_abandoned_with_a_lost_node_and_a_bad_newcomer_never_trains(m
 
 @pytest.mark.slow
 @pytest.mark.further
-def test_late_spares_check_themselves_while_they_stand_by_and_a_bad_one_refuses_its_seat(machine):
+def test_late_spares_check_themselves_while_they_stand_by_and_a_bad_one_refuses_its_rank(machine):
     hardware = BadHardware(machine.folder, b="wrong")
     script = waiting_script(machine)
 
@@ -194,8 +194,8 @@ def test_late_spares_check_themselves_while_they_stand_by_and_a_bad_one_refuses_
     until(lambda: len(first.events("check")) == 2, "each node's check")
     assert [event["phase"] for event in first.events("state")] == ["forming", "running"], "training was not disturbed"
     first.kill()
-    until(lambda: "b" in newest_state(first.store).barred, "b to refuse its seat")
-    good = host("c")  # only now, as a seat goes to whichever spare notices it first
+    until(lambda: "b" in newest_state(first.store).barred, "b to refuse its rank")
+    good = host("c")  # only now, as a place goes to whichever spare notices it first
     good.expect(r"\] training")
     (machine.folder / "end").touch()
     good.wait(), bad.wait()

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from slurmflash.check.records import Report
-from slurmflash.check.rounds import Abandoned, Participant, Roster
+from slurmflash.check.rounds import Abandoned, CheckGroup, CheckParticipant
 from slurmflash.config.check import Check
 from slurmflash.store.folder import FolderStore
 
@@ -24,8 +24,8 @@ class Start:
 
 
 def participants(stores, dead_after=30):
-    roster = Roster(id="one", names=tuple(stores), count=len(stores), wait=30, dead_after=dead_after)
-    return [Participant(store, roster, name, Check()) for name, store in stores.items()]
+    roster = CheckGroup(id="one", names=tuple(stores), count=len(stores), wait=30, dead_after=dead_after)
+    return [CheckParticipant(store, roster, name, Check()) for name, store in stores.items()]
 
 
 def test_all_get_one_verdict_though_the_first_proposer_dies(tmp_path):
@@ -60,5 +60,5 @@ def test_a_store_that_hangs_for_all_silences_nobody(tmp_path):
 
     nodes = participants({name: Hanging(str(tmp_path), 0) for name in "ab"}, dead_after=1.2)
     with ThreadPoolExecutor(2) as pool:
-        results = list(pool.map(Participant.run, nodes, [Start(), Start(outage)]))
+        results = list(pool.map(CheckParticipant.run, nodes, [Start(), Start(outage)]))
     assert all(verdict.passed for verdict, _ in results)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from simulation.script import play
 
 from slurmflash.check import cores, nvml, policy, verdict
-from slurmflash.check.records import Fault, Finding, Hardware, Reading, Report, Verdict
+from slurmflash.check.records import Fault, Finding, Hardware, Measurement, Report, Verdict
 from slurmflash.config.check import Check, Floor
 from slurmflash.rendezvous.records import Cause, Failure, Launch, Member, Phase, Policy, State
 
@@ -35,13 +35,13 @@ def simulate(count, faults, settings=None, *, devices=1, models=None, tamper=lam
     def reading(stage, name, partner, device):
         own, theirs = (faults.get(node) if device == devices - 1 else None for node in (name, partner))
         if stage == "devices" and own in ("wrong", "crash"):
-            return Reading(fault=Fault("wrong" if own == "wrong" else "died", own))
+            return Measurement(fault=Fault("wrong" if own == "wrong" else "died", own))
         if stage == "devices":
-            return Reading(speeds={"matmul": 100 / (1.5 if own == "slow" else 1), "memory": 10})
+            return Measurement(speeds={"matmul": 100 / (1.5 if own == "slow" else 1), "memory": 10})
         if "dies in a pair" in (own, theirs):
-            return Reading(fault=Fault("died" if own == "dies in a pair" else "raised", "in a pair"))
+            return Measurement(fault=Fault("died" if own == "dies in a pair" else "raised", "in a pair"))
         rate = 0.01 if "throttled" in (own, theirs) else 1
-        return Reading(speeds={"all_reduce": rate, "all_gather": rate, "round_trips": 1e4})
+        return Measurement(speeds={"all_reduce": rate, "all_gather": rate, "round_trips": 1e4})
 
     def report(stage, name, task):
         if stage == "start":
@@ -95,7 +95,7 @@ def test_slow_memory_counts_against_a_device_but_not_against_a_cpu(on_cpu, found
     def tamper(stage, name, report):
         if stage == "start":
             return replace(report, hardware=replace(report.hardware, on_cpu=on_cpu))
-        slow = Report(readings={"device 0": Reading(speeds={"matmul": 100, "memory": 2})})
+        slow = Report(readings={"device 0": Measurement(speeds={"matmul": 100, "memory": 2})})
         return slow if (stage, name) == ("devices", "n0") else report
 
     assert bad(simulate(4, {}, tamper=tamper)) == found
@@ -130,7 +130,9 @@ def test_a_disturbance_that_passes_condemns_nobody(stage, times):
         if (now, name) != (stage, "n1") or not left:
             return report
         left.pop()
-        slowed = {part: Reading(speeds={k: v / 9 for k, v in r.speeds.items()}) for part, r in report.readings.items()}
+        slowed = {
+            part: Measurement(speeds={k: v / 9 for k, v in r.speeds.items()}) for part, r in report.readings.items()
+        }
         return replace(report, readings=slowed)
 
     assert bad(simulate(4, {}, tamper=disturb)) == {} and not left
@@ -141,7 +143,7 @@ def test_a_link_at_a_third_is_slow_except_among_nodes_that_share_their_cores(mac
     def third(stage, name, report):
         if stage == "links" and name == "n1":
             speeds = {metric: value / 3 for metric, value in report.readings["link 0"].speeds.items()}
-            return replace(report, readings={"link 0": Reading(speeds=speeds)})
+            return replace(report, readings={"link 0": Measurement(speeds=speeds)})
         return replace(report, machine=machine or name)
 
     assert bad(simulate(4, {}, tamper=third)) == expected
@@ -150,7 +152,9 @@ def test_a_link_at_a_third_is_slow_except_among_nodes_that_share_their_cores(mac
 def test_a_broken_path_between_two_good_nodes_is_undecided():
     def cut(stage, name, report):
         broken = {name, report.partner} == {"n1", "n2"}
-        return replace(report, readings={"link 0": Reading(fault=Fault("raised", "no route"))}) if broken else report
+        return (
+            replace(report, readings={"link 0": Measurement(fault=Fault("raised", "no route"))}) if broken else report
+        )
 
     assert bad(simulate(6, {}, tamper=cut)) == {1: "undecided", 2: "undecided"}
 
@@ -158,7 +162,7 @@ def test_a_broken_path_between_two_good_nodes_is_undecided():
 @pytest.mark.parametrize(("failing", "expected"), [("n1", {1: "faulty"}), ("n0 n1", {0: "undecided", 1: "undecided"})])
 def test_storage_counts_against_a_node_only_if_another_can_use_it(failing, expected):
     def mount(stage, name, report):
-        reading = Reading(fault=Fault("raised", "Stale file handle") if name in failing else None)
+        reading = Measurement(fault=Fault("raised", "Stale file handle") if name in failing else None)
         return replace(report, readings={"ckpt.dir": reading}) if stage == "start" else report
 
     assert bad(simulate(2, {}, tamper=mount)) == expected
@@ -188,14 +192,14 @@ def state(members="ab", spares="", least=2, kind="launch", summary="", nodes=(),
     ("situation", "checked"),
     [
         (state(spares="c"), "abc"),
-        (state(kind="failure", summary="ValueError", failures=1, veterans=("a", "b")), ""),
-        (state(kind="failure", summary="CUDA out of memory", failures=1, veterans=("a", "b")), ""),
-        (state(kind="failure", summary="ValueError", failures=2, veterans=("a", "b")), "ab"),
-        (state(kind="failure", summary="uncorrectable ECC error", failures=1, veterans=("a", "b")), "ab"),
-        (state(kind="lost", nodes=("c",), failures=2, veterans=("a", "c")), ""),
-        (state(kind="resize", nodes=("c",), veterans=("a", "c")), ""),
-        (state(kind="resize", veterans=("a",)), "ab"),
-        (state(kind="resize", veterans=("a", "b", "c")), ""),
+        (state(kind="failure", summary="ValueError", failures=1, former_members=("a", "b")), ""),
+        (state(kind="failure", summary="CUDA out of memory", failures=1, former_members=("a", "b")), ""),
+        (state(kind="failure", summary="ValueError", failures=2, former_members=("a", "b")), "ab"),
+        (state(kind="failure", summary="uncorrectable ECC error", failures=1, former_members=("a", "b")), "ab"),
+        (state(kind="lost", nodes=("c",), failures=2, former_members=("a", "c")), ""),
+        (state(kind="resize", nodes=("c",), former_members=("a", "c")), ""),
+        (state(kind="resize", former_members=("a",)), "ab"),
+        (state(kind="resize", former_members=("a", "b", "c")), ""),
     ],
 )
 def test_when_a_job_checks(situation, checked):
@@ -265,7 +269,7 @@ def test_on_a_cpu_a_sleep_counts_in_full_and_a_slow_spell_does_not(monkeypatch):
         monkeypatch.setattr(cores, "time", SimpleNamespace(perf_counter=lambda: now.clock))
         monkeypatch.setattr(cores, "_sleeps", lambda: now.sleeps)
         monkeypatch.setattr(cores, "_waited_for_a_core", lambda: now.waited)
-        watch = cores.Stopwatch(shared=shared)
+        watch = cores.CoreTimer(shared=shared)
         for clock, sleeps, waited in repeats:
             after = {"clock": now.clock + clock, "sleeps": now.sleeps + sleeps, "waited": now.waited + waited}
             watch.time(partial(vars(now).update, after))

@@ -14,7 +14,7 @@ from harness import SLURMFLASH
 
 from slurmflash.cli.main import main
 from slurmflash.config.load import load
-from slurmflash.doctor import scheduler, storage, visit
+from slurmflash.doctor import examination, scheduler, storage
 from slurmflash.doctor.findings import Result, race
 from slurmflash.store.folder import FolderStore
 
@@ -138,12 +138,12 @@ def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_i
 def test_two_nodes_find_out_whether_they_share_the_ckpt_dir(tmp_path, shm, monkeypatch, shared):
     allocation = SimpleNamespace(step="0", step_nodes=("a", "b"), job_id="1", requeues=0)
     monkeypatch.setattr(storage, "_MOST_BLOCKS", 1)
-    visits, folders = [], {name: tmp_path / ("ckpt" if shared else name) for name in "ab"}
+    examinations, folders = [], {name: tmp_path / ("ckpt" if shared else name) for name in "ab"}
     for name, folder in folders.items():
-        monkeypatch.setattr(visit, "node_name", lambda name=name: name)
+        monkeypatch.setattr(examination, "node_name", lambda name=name: name)
         settings = [f"run.dir={tmp_path}/run", f"ckpt.dir={folder}", f"ckpt.shm_dir={shm}", "agent.address=127.0.0.1"]
-        visits.append(visit.Visit(load(settings), allocation, 1 << 20, 30))
+        examinations.append(examination.Examination(load(settings), allocation, 1 << 20, 30))
     with ThreadPoolExecutor(2) as threads:
-        (found,) = filter(None, threads.map(visit.Visit.run, visits))
+        (found,) = filter(None, threads.map(examination.Examination.run, examinations))
     assert [(it.level, it.nodes) for it in found if it.topic == "ckpt.dir"] == ([] if shared else [("problem", ("b",))])
     assert not [path for folder in folders.values() for path in folder.iterdir()]

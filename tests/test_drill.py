@@ -14,10 +14,10 @@ from slurmflash.ckpt.native import NativeCheckpointer
 from slurmflash.ckpt.save.writer import Wanted
 from slurmflash.ckpt.state.documents import torch_file
 from slurmflash.cli.main import main
-from slurmflash.drill import telling
+from slurmflash.drill import output
 from slurmflash.drill.compare import differences, fingerprints
-from slurmflash.drill.course import Verdict
 from slurmflash.drill.plan import FEWEST_SAVES, marks
+from slurmflash.drill.procedure import DrillResult
 
 
 @pytest.mark.cluster
@@ -75,7 +75,7 @@ def test_a_frameworks_files_are_compared_by_their_values(tmp_path, shm):
 def test_what_undisturbed_runs_disagree_on_is_unclear_and_values_come_before_tensors():
     found = differences({"w": {0: "#1"}, "lr": {0: "1", 1: "2"}}, {"w": {0: "#2"}, "lr": {0: "1", 1: "3"}, "x": {}})
     assert [(it.key, it.values) for it in found] == [("lr", ("2", "3")), ("w", None)]
-    text = "\n".join(telling.lines(Verdict([], step=3, keys=5, unsteady=["noise"], passed=True)))
+    text = "\n".join(output.lines(DrillResult([], step=3, keys=5, unsteady=["noise"], passed=True)))
     assert "two undisturbed runs differ in noise" in text and text.endswith("but an exact resume is not shown")
 
 

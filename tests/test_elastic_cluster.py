@@ -17,12 +17,14 @@ def assert_only_memory_was_read(run):
 def lose_each_in_turn(cluster, run, nodes, size_without, start):
     agents = {node: start(node) for node in nodes}
     for victim in nodes[:4]:
-        seats = run.trains_on(4)
-        assert victim in seats
+        last_members = run.trains_on(4)
+        assert victim in last_members
         attempt = run.state.attempt
         cluster.kill(victim)
         left = run.trains_on(size_without, without=[victim], after=attempt)
-        assert all(name == seat for name, seat in zip(left, seats, strict=False) if seat != victim), "ranks are kept"
+        assert all(name == seat for name, seat in zip(left, last_members, strict=False) if seat != victim), (
+            "ranks are kept"
+        )
         assert run.state.cause.text == f"lost {victim}"
         cluster.mend(victim, had_job=False)
         agents[victim] = start(victim)

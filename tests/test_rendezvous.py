@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from slurmflash import events
 from slurmflash.agent import identity
-from slurmflash.agent.duties import reach
+from slurmflash.agent.plugins import connectivity
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous import control, rules
 from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.driver import Executor, newest_state
-from slurmflash.rendezvous.log import Log
+from slurmflash.rendezvous.log import StateLog
 from slurmflash.rendezvous.records import Cause, Exclusion, Join, Launch, Member, Phase, Policy, State, log_key
 from slurmflash.rendezvous.requests import Call, Clock
 from slurmflash.store import open_store
@@ -90,7 +90,7 @@ def test_generations_go_on_counting_when_every_record_is_damaged(sample):
 
 
 def test_a_record_is_read_though_a_damaged_file_once_had_its_number(sample):
-    store, log = open_store(str(sample)), Log()
+    store, log = open_store(str(sample)), StateLog()
     executor = Executor(store, lambda text: None)
     store.put(log_key(6), b"")
     closed = executor.run(log.look())
@@ -109,7 +109,7 @@ def test_a_record_of_a_newer_format_is_refused_with_both_versions(sample):
 
 
 def test_a_log_that_has_vanished_is_an_outage_and_not_a_new_run(sample):
-    log, executor = Log(), Executor(open_store(str(sample)), print)
+    log, executor = StateLog(), Executor(open_store(str(sample)), print)
     executor.run(log.look())
     shutil.rmtree(sample / "rdzv/log")
     with pytest.raises(StoreError, match="record 5 is no longer in"):
@@ -120,7 +120,7 @@ def test_a_slow_reader_does_not_obey_a_pruned_number_that_was_used_again():
     first = rules.begin(None, Launch(id="job"), POLICY)
     late, newest = replace(first, seq=5), replace(first, seq=40)
     both = {"00000005.json": 0, "00000040.json": 0}
-    steps = Log().look()
+    steps = StateLog().look()
     assert next(steps) == Clock()
     steps.send(0.0)
     assert steps.send({"00000005.json": 0}) == Call("get", log_key(5))
@@ -168,8 +168,8 @@ def test_a_needed_node_whose_network_breaks_is_barred_but_a_wrong_address_ends_t
     me, *others = members = tuple(Member(name=name, incarnation="1") for name in names)
     policy, cause = Policy(least=len(names), most=len(names)), Cause(kind="launch", text="")
     state = State(seq=1, phase=Phase.RUNNING, launch=Launch(id="launch"), policy=policy, cause=cause, members=members)
-    wish = reach.blame(state, me, dict.fromkeys(others, 4 * policy.dead_after), worked)
-    assert (bool(wish.outcome), list(wish.barred)) == (ends, [] if ends else ["a"])
+    stop_request = connectivity.blame(state, me, dict.fromkeys(others, 4 * policy.dead_after), worked)
+    assert (bool(stop_request.outcome), list(stop_request.barred)) == (ends, [] if ends else ["a"])
 
 
 def test_a_state_that_gives_no_kind_for_a_barred_node_still_opens():

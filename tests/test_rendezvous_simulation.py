@@ -23,7 +23,7 @@ def run_all(seeds):
         try:
             fired += schedules.run(seed).fired
         except Exception as error:
-            error.add_note(f"the whole story: cd tests && python -m simulation.schedules {seed}")
+            error.add_note(f"the whole history: cd tests && python -m simulation.schedules {seed}")
             raise
     return fired
 
@@ -57,14 +57,14 @@ def test_an_agent_that_left_does_not_hide_its_successor_whose_clock_is_behind():
     assert world.head.phase is Phase.RUNNING and world.head.members[0] == successor.me
 
 
-def test_a_seed_always_gives_the_same_story():
+def test_a_seed_always_gives_the_same_history():
     assert schedules.run(5).story == schedules.run(5).story != schedules.run(6).story
 
 
 # The function, a piece of its source, the mistake that replaces it, and the rule that must then be broken.
 BUGS = {
     "a proposer trusts its own record": (
-        (log.Log, "append"),
+        (log.StateLog, "append"),
         ("yield from self.look()", "self.newest = proposal"),
         "two memberships",
     ),
@@ -85,7 +85,7 @@ BUGS = {
     ),
     "a node that dies while forming is waited for": (
         (rules, "awaited"),
-        (" and member.id not in roll.gone", ""),
+        (" and member.id not in responses.gone", ""),
         "no progress",
     ),
     "a rival does not listen for heartbeats": (
@@ -94,11 +94,11 @@ BUGS = {
         "was condemned",
     ),
     "marks are never pruned": (
-        (log.Log, "litter"),
+        (log.StateLog, "garbage"),
         ("int(name) < state.generation", "False"),
         "old records to be pruned",
     ),
-    "a spare never asks for a seat": (
+    "a spare never asks to be a member": (
         (core.Participant, "_stand_by"),
         ("size < state.target", "False"),
         "no progress",

@@ -15,14 +15,14 @@ from hypothesis import strategies as st
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from slurmflash.agent.duties.hook import news
+from slurmflash.agent.plugins.hook import news
 from slurmflash.check.records import Finding, Verdict
 from slurmflash.cli.main import main
 from slurmflash.rendezvous.records import Cause, Launch, Member, Phase, Policy, State, log_key
 from slurmflash.report import page
-from slurmflash.report.status import Run
+from slurmflash.report.formatting import host_list, plain
+from slurmflash.report.status import RunReader
 from slurmflash.report.summary import summarize
-from slurmflash.report.words import host_list, plain
 from slurmflash.slurm.allocation import expand_hosts
 from slurmflash.store import open_store
 from slurmflash.store.records import encode
@@ -123,9 +123,9 @@ def test_a_clock_that_differs_from_the_stores_makes_no_job_dead_and_none_alive(t
     store.put(log_key(1), encode(RUNNING))
     store.stamp(beat, b"1")
     os.utime(tmp_path / beat, (time.time() + skew,) * 2)
-    assert Run(store).look().state == "dead"
+    assert RunReader(store).look().state == "dead"
     monkeypatch.setattr(time, "sleep", lambda _: store.stamp(beat, b"2"))
-    assert Run(store).look().state == "running"
+    assert RunReader(store).look().state == "running"
 
 
 @pytest.mark.parametrize("verb", ["status", "report"])

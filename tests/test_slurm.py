@@ -11,10 +11,10 @@ from harness import ROOT
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmflash.agent.duties import numa
+from slurmflash.agent.plugins import numa
 from slurmflash.cli.main import main
 from slurmflash.cli.submit import sort_words
-from slurmflash.config.slurm import Slurm as Settings
+from slurmflash.config.slurm import SlurmSettings as Settings
 from slurmflash.launcher.standby import SilenceTimer
 from slurmflash.slurm import commands, requeue, timing
 from slurmflash.slurm.allocation import Allocation

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slurmflash.config.slurm import Slurm as Settings
+from slurmflash.config.slurm import SlurmSettings as Settings
 from slurmflash.slurm import STARTED
 from slurmflash.slurm.allocation import Allocation, switches
 from slurmflash.slurm.resources import NodeResources, Resources

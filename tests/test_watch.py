@@ -22,11 +22,11 @@ from slurmflash.rendezvous.records import BEATS, Cause, Launch, Mark, Member, Ph
 from slurmflash.store import open_store
 from slurmflash.store.records import encode
 from slurmflash.watch import diagnosis, survey, votes
+from slurmflash.watch.context import WatchContext
 from slurmflash.watch.hangs import HangWatcher
-from slurmflash.watch.post import Post
-from slurmflash.watch.probe import Probe
-from slurmflash.watch.records import PACE, Pace, Rank, Vote
-from slurmflash.watch.stopwatch import Clock, Stopwatch
+from slurmflash.watch.probe import WorkerProbe
+from slurmflash.watch.records import PACE, Rank, StepPace, Vote
+from slurmflash.watch.stopwatch import HostClock, Stopwatch
 from slurmflash.watch.stragglers import StragglerWatcher
 
 WAITS, DAY = {"waiting": True}, 86400
@@ -101,7 +101,9 @@ def paces_of(works, replicas, steps=60, seed=0):
     names = [f"n{rank}" for rank in range(len(works))]
     timings = {name: (window.timing(steps, steps, replicas),) for name, window in zip(names, windows, strict=True)}
     cast = {me: {n: votes.vote(timings[me], timings[n], settings.ratio) for n in votes.jury(names, me)} for me in names}
-    return {me: Pace(generation=1, timings=timings[me], votes={n: v for n, v in cast[me].items() if v}) for me in names}
+    return {
+        me: StepPace(generation=1, timings=timings[me], votes={n: v for n, v in cast[me].items() if v}) for me in names
+    }
 
 
 def named(paces):
@@ -134,7 +136,7 @@ def test_a_light_stage_may_slow_down_and_old_figures_do_not_count():
     assert votes.vote(old.timings, new.timings, 1.25) is None
 
 
-class DeviceLike(Clock):
+class DeviceLike(HostClock):
     """The device has only come as far as `done`."""
 
     now = done = 0.0
@@ -208,15 +210,17 @@ class Requests:
         return getattr(self.real, name)
 
 
-def post_of(folder, size, *, me=0, least=None, probes=(), generation=1):
+def context_of(folder, size, *, me=0, least=None, probes=(), generation=1):
     members = tuple(Member(name=f"n{number}", incarnation="1") for number in range(size))
     policy = Policy(least=least or size, most=size, dead_after=0.05)
     cause = Cause(kind="launch", text="")
     facts = {"launch": Launch(id="a"), "policy": policy, "cause": cause, "generation": generation, "members": members}
     state = State(seq=1, phase=Phase.RUNNING, **facts)
     said = []
-    post = Post(members[me], state, probes, Requests(folder), lambda kind, text, **_: said.append(text), lambda: None)
-    return post, said
+    context = WatchContext(
+        members[me], state, probes, Requests(folder), lambda kind, text, **_: said.append(text), lambda: None
+    )
+    return context, said
 
 
 def stuck_probe(folder):
@@ -224,81 +228,81 @@ def stuck_probe(folder):
     board = progress.Board(memory := bytearray(progress.SIZE))
     board.cells[progress.PID], board.cells[progress.STEPS] = os.getpid(), 1
     (folder / "board").write_bytes(memory)
-    return Probe(0, "n0", SimpleNamespace(pid=2**22 + 1, status=None), folder / "board", "log", "log")
+    return WorkerProbe(0, "n0", SimpleNamespace(pid=2**22 + 1, status=None), folder / "board", "log", "log")
 
 
 def test_no_hang_is_declared_while_parked_or_with_the_store_away(tmp_path):
-    post, said = post_of(tmp_path, 1, probes=[stuck_probe(tmp_path)])
-    watcher, running = HangWatcher(post, Hang(timeout=0.05)), post.state
+    context, said = context_of(tmp_path, 1, probes=[stuck_probe(tmp_path)])
+    watcher, running = HangWatcher(context, Hang(timeout=0.05)), context.state
 
     def ticks(count):
-        enough = len(post.store.made) + count
-        until(lambda: len(post.store.made) > enough, "some ticks")
+        enough = len(context.store.made) + count
+        until(lambda: len(context.store.made) > enough, "some ticks")
 
-    post.store.away = True
+    context.store.away = True
     threading.Thread(target=watcher.run, daemon=True).start()
     try:
         ticks(20)
-        post.state, post.store.away = SimpleNamespace(phase=Phase.PAUSING, generation=1), False
+        context.state, context.store.away = SimpleNamespace(phase=Phase.PAUSING, generation=1), False
         ticks(20)
-        assert not watcher.wish and not said and set(post.store.made) == {"get"}
-        post.state = running
-        assert "hang: no progress" in until(lambda: watcher.wish, "the verdict").cause.text
+        assert not watcher.stop_request and not said and set(context.store.made) == {"get"}
+        context.state = running
+        assert "hang: no progress" in until(lambda: watcher.stop_request, "the verdict").cause.text
         with open(tmp_path / "board", "r+b") as board:  # the worker moves on after all
             os.pwrite(board.fileno(), b"\x40" * 8, 8 * progress.BEATS)
-            post.store.away = True
-        assert not watcher.wish
+            context.store.away = True
+        assert not watcher.stop_request
     finally:
-        post.ended.set()
+        context.ended.set()
 
 
 def test_a_hang_is_found_although_some_requests_to_the_store_time_out(tmp_path):
-    post, _ = post_of(tmp_path, 1, probes=[stuck_probe(tmp_path)])
-    numbers, real, timed_out = itertools.count(1), post.store.real.get, []
+    context, _ = context_of(tmp_path, 1, probes=[stuck_probe(tmp_path)])
+    numbers, real, timed_out = itertools.count(1), context.store.real.get, []
 
     def get(key):
         if next(numbers) % 20 == 0:
             timed_out.append(key)
-            post.ended.wait(4)  # and the store's own retry then succeeds
+            context.ended.wait(4)  # and the store's own retry then succeeds
         return real(key)
 
-    post.store.real.get = get
-    watcher = HangWatcher(post, Hang(timeout=1))
+    context.store.real.get = get
+    watcher = HangWatcher(context, Hang(timeout=1))
     threading.Thread(target=watcher.run, daemon=True).start()
     try:
-        assert "hang: no progress" in until(lambda: watcher.wish, "the verdict", 20).cause.text and timed_out
+        assert "hang: no progress" in until(lambda: watcher.stop_request, "the verdict", 20).cause.text and timed_out
     finally:
-        post.ended.set()
+        context.ended.set()
 
 
 def test_a_survey_names_silent_nodes_and_yields_to_a_newer_one(tmp_path):
-    post, _ = post_of(tmp_path, 2)
-    store = post.store
+    context, _ = context_of(tmp_path, 2)
+    store = context.store
     survey.answer(store, token := survey.ask(store, 1), "n1", ranks({}))
-    assert survey.gather(store, post.state, token, 0) == survey.Survey(ranks({}), ["n0"])
+    assert survey.gather(store, context.state, token, 0) == survey.Survey(ranks({}), ["n0"])
     assert survey.asked(store, 2) == "" and survey.ask(store, 1) != token
-    assert survey.gather(store, post.state, token, 60) is None
+    assert survey.gather(store, context.state, token, 60) is None
     survey.tidy(store, 1)
     assert not store.list("watch/answers")
 
 
 @pytest.mark.parametrize("size", [5, 1000])
 def test_a_round_of_votes_makes_five_requests_at_any_size(tmp_path, size):
-    post, _ = post_of(tmp_path, size)
+    context, _ = context_of(tmp_path, size)
     pace = paces_of([takes(1)] * 2, 7)["n1"]
-    for member in post.state.members[:3] + post.state.members[-2:]:
-        post.store.real.put(f"{PACE}/{member.name}", encode(pace))
-    StragglerWatcher(post, Straggler())._round(pace.timings)
-    assert sorted(post.store.made) == ["get"] * 4 + ["put"]
+    for member in context.state.members[:3] + context.state.members[-2:]:
+        context.store.real.put(f"{PACE}/{member.name}", encode(pace))
+    StragglerWatcher(context, Straggler())._round(pace.timings)
+    assert sorted(context.store.made) == ["get"] * 4 + ["put"]
 
 
 def test_what_keeps_a_straggler_from_being_swapped(tmp_path):
     def outcome(me, rank, *, resumable=True, **options):
-        post, said = post_of(tmp_path, 4, me=me, **options)
-        watcher = StragglerWatcher(post, Straggler(action="swap"))
+        context, said = context_of(tmp_path, 4, me=me, **options)
+        watcher = StragglerWatcher(context, Straggler(action="swap"))
         watcher.resumable = resumable
         watcher._act(Vote(rank=rank, ratio=2, reason="slow"), 3, steps=50)
-        return dict(watcher.wish.barred) if watcher.wish else said[-1]
+        return dict(watcher.stop_request.barred) if watcher.stop_request else said[-1]
 
     store = open_store(str(tmp_path))
     store.stamp(mark_key(1, "dead@1", Mark.WAITING), b"\n")

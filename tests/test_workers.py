@@ -11,7 +11,7 @@ import psutil
 import pytest
 from harness import until
 
-from slurmflash.agent.crew import Crew
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.errors import UsageError
 from slurmflash.proc.command import Command, parse
 from slurmflash.proc.output import Pump
@@ -103,12 +103,12 @@ def test_a_worker_may_tidy_up_after_its_own_error_but_not_after_an_echo(tmp_path
     spawner.spawn.side_effect = children = [Child(number, read) for number, (read, _) in enumerate(pipes)]
     logs.path.return_value = logs.url.return_value = str(tmp_path / "log")
     command, environments = Command(kind="script", target="x"), [{"RANK": "0"}, {"RANK": "1"}]
-    crew = Crew(spawner, mock.Mock(), "node", command, environments, None, logs, mock.Mock())
+    group = WorkerGroup(spawner, mock.Mock(), "node", command, environments, None, logs, mock.Mock())
     for child, summary, (_, write_end) in zip(children, summaries, pipes, strict=True):
         child.failed_at, child.summary, child.details = 1.0, summary, summary
         os.close(write_end)
-    assert crew.status().failure.rank == 0
-    crew.stop(0)
+    assert group.status().failure.rank == 0
+    group.stop(0)
     spawner.signal.assert_called_once_with(children[1:], signal.SIGKILL)
 
 

@@ -1,1 +1,1 @@
-"""The loop that ties rendezvous, workers and checkpoints together on a node, and what starts it."""
+"""One node's agent: a pure state machine, its driver, the worker group and plugins."""

@@ -1,4 +1,4 @@
-"""An agent's voice: the console, its own log file and the event log."""
+"""Writes an agent's messages to the console, its own log file and the event log."""
 
 import os
 import time

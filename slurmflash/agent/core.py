@@ -29,7 +29,7 @@ import msgspec
 from slurmflash.agent.messages import (
     Action,
     AgentSettings,
-    Announce,
+    AnnounceState,
     EmitEvent,
     EnterGeneration,
     Exit,
@@ -43,7 +43,7 @@ from slurmflash.agent.messages import (
     WorkerStatus,
 )
 from slurmflash.errors import Status
-from slurmflash.rendezvous.core import Local, Wish
+from slurmflash.rendezvous.core import Local, StopRequest
 from slurmflash.rendezvous.records import Cause, Failure, Member, Outcome, Phase, State
 
 _START_S = 1800  # importing torch from a loaded shared file system can take many minutes
@@ -71,7 +71,7 @@ class AgentCore:
         self._started = self._announced = self._entered = -1  # generations
         self._stop_by: float | None = None
         self._signal = ""
-        self._request: Wish | None = None  # its own, beside those of the plugins
+        self._request: StopRequest | None = None  # its own, beside those of the plugins
         self._outcome: Outcome | None = None
 
     @property
@@ -108,7 +108,7 @@ class AgentCore:
                 self._train(seen, state)
         requests = filter(None, (self._request, *seen.requests))
         request = max(requests, key=lambda request: (request.now, bool(request.outcome)), default=None)
-        self._report(wish=request, saved=seen.flushed[0], save_error=seen.flushed[1])
+        self._report(stop_request=request, saved=seen.flushed[0], save_error=seen.flushed[1])
         return self._watch_store(seen) or (self._leave(seen) if self._signal else None)
 
     def _obey_signal(self, name: str) -> None:
@@ -120,7 +120,9 @@ class AgentCore:
             self._report(leaving=True)
 
     def _end_job(self, outcome: Outcome) -> None:
-        self._request = Wish(generation=-1, cause=Cause(kind="stop", text=outcome.text), now=True, outcome=outcome)
+        self._request = StopRequest(
+            generation=-1, cause=Cause(kind="stop", text=outcome.text), now=True, outcome=outcome
+        )
 
     def _adopt(self, state: State) -> bool:
         has_generation = state.phase not in (Phase.FORMING, Phase.CLOSED)
@@ -131,7 +133,7 @@ class AgentCore:
         previous, self.state = self.state, state
         self._since["state"] = self._now
         self._since.pop("finish", None)
-        self._actions.append(Announce(state))
+        self._actions.append(AnnounceState(state))
         if has_generation and (previous is None or previous.generation != state.generation):
             self._enter(state, recorded=True)
         if state.phase is Phase.PAUSING:

@@ -15,15 +15,15 @@ from typing import Any
 
 import msgspec
 
-from slurmflash.agent import duties, environment, messages, provenance, story
+from slurmflash.agent import announcements, environment, messages, plugins, provenance
 from slurmflash.agent.core import AgentCore
-from slurmflash.agent.crew import Crew
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.net import address
 from slurmflash.proc.signals import on_stop
 from slurmflash.rendezvous.core import Participant
-from slurmflash.rendezvous.driver import Driver, Executor
+from slurmflash.rendezvous.driver import Executor, RendezvousDriver
 from slurmflash.rendezvous.records import Outcome, Phase, State
 from slurmflash.store import open_store
 
@@ -54,10 +54,10 @@ class AgentDriver:
         patience = max(job.policy.dead_after / 4, 2)
         store = open_store(config.run.dir, retry_for=0, request_timeout=patience, coordinates=True)
         executor = Executor(store, lambda text: self._emit("warning", text))
-        self._rendezvous = Driver(self._participant, executor, self._wake)
-        self._duties = duties.create_all(job, self._node)
+        self._rendezvous = RendezvousDriver(self._participant, executor, self._wake)
+        self._plugins = plugins.create_all(job, self._node)
         self._recorder = provenance.Recorder(self._node.store, job.command, self._emit)
-        self._crew: Crew | None = None
+        self._group: WorkerGroup | None = None
         self._draining: threading.Thread | None = None
         self._listener: socket.socket | None = None
         self._warned = False  # that nothing tells the script to resume
@@ -67,7 +67,7 @@ class AgentDriver:
         core, me = self._core, self._node.me
         facts = {"pid": os.getpid(), "address": me.address, "python": sys.executable, "began": self._job.began}
         self._emit("agent", incarnation=me.incarnation, **facts)
-        self._node.bell.listen(me, self._rendezvous.wake)
+        self._node.udp.listen(me, self._rendezvous.wake)
         threading.Thread(target=self._rendezvous.run, name="rendezvous", daemon=True).start()
         while True:
             for action in core.step(self._observe(), time.monotonic()):
@@ -89,15 +89,15 @@ class AgentDriver:
 
     def _observe(self) -> messages.Observation:
         """The workers come first: once they are seen to have gone, what is read after them is final."""
-        workers = self._crew.status() if self._crew else None
-        participant, server, state = self._participant, self._node.keeper, self._core.state
+        workers = self._group.status() if self._group else None
+        participant, server, state = self._participant, self._node.checkpoints, self._core.state
         all_finished, away, noticed = participant.all_finished, participant.away, server.noticed
         starting = self._core.start_due and not self._signal
         finishing = state and state.training and all_finished == state.generation and not noticed
         return messages.Observation(
-            may_start=bool(state and starting and all([duty.may_start(state) for duty in self._duties])),  # noqa: C419
-            requests=[duty.poll(state, self._crew) for duty in self._duties] if state else [],
-            may_finish=bool(state and finishing and all(duty.may_finish(state) for duty in self._duties)),
+            may_start=bool(state and starting and all([plugin.may_start(state) for plugin in self._plugins])),  # noqa: C419
+            requests=[plugin.poll(state, self._group) for plugin in self._plugins] if state else [],
+            may_finish=bool(state and finishing and all(plugin.may_finish(state) for plugin in self._plugins)),
             state=participant.state,
             verdict=participant.verdict,
             all_finished=all_finished,
@@ -120,34 +120,34 @@ class AgentDriver:
         )
 
     def _carry_out(self, action: messages.Action) -> None:
-        node, crew = self._node, self._crew
+        node, group = self._node, self._group
         match action:
-            case messages.Announce(state):
+            case messages.AnnounceState(state):
                 first = state.members[:1] == (node.me,)
                 if state.by == node.me or (state.by is None and first):
                     self._emit("state", **_event_fields(state))
-                if text := story.news(state):
+                if text := announcements.news(state):
                     node.console.say(text, show=first or not self._job.shared_console)
             case messages.EnterGeneration(state):
-                node.keeper.enter(environment.checkpoint_world(state))
+                node.checkpoints.enter(environment.checkpoint_world(state))
             case messages.ReservePort():
                 self._listener = address.listen(node.me.address)
             case messages.StartWorkers(state):
                 self._start(state)
             case messages.PauseWorkers():
-                node.keeper.parking = True
-            case messages.StopWorkers(grace) if crew:
-                crew.stop(grace)
-            case messages.ReleaseWorkers() if crew:
-                self._crew, self._draining = None, _background(lambda: crew.drain(_DRAIN_S))
-                node.logs.publish(self._draining, crew.attempt)
+                node.checkpoints.parking = True
+            case messages.StopWorkers(grace) if group:
+                group.stop(grace)
+            case messages.ReleaseWorkers() if group:
+                self._group, self._draining = None, _background(lambda: group.drain(_DRAIN_S))
+                node.logs.publish(self._draining, group.attempt)
             case messages.Flush() as flush:
                 _background(lambda: self._flush(flush))
             case messages.EmitEvent(kind, text, fields):
                 self._emit(kind, text, **fields)
 
     def _flush(self, flush: messages.Flush) -> None:
-        failure = self._node.keeper.flush(flush.generation)
+        failure = self._node.checkpoints.flush(flush.generation)
         if flush.recorded:
             self._flushed = max(self._flushed, (flush.generation, failure))  # an earlier one may end later
             self._wake()
@@ -166,9 +166,11 @@ class AgentDriver:
         command = msgspec.structs.replace(job.command, args=job.command.args + more)
         environments = environment.for_workers(job, state, node.me, node.run_id, node.home.socket)
         for local_rank, variables in enumerate(environments):
-            for duty in self._duties:
-                variables |= duty.environment(state, local_rank)
-        self._crew = Crew(node.spawner, state, node.me.name, command, environments, listener, node.logs, node.console)
+            for plugin in self._plugins:
+                variables |= plugin.environment(state, local_rank)
+        self._group = WorkerGroup(
+            node.spawner, state, node.me.name, command, environments, listener, node.logs, node.console
+        )
         if listener:
             listener.close()
         if first:
@@ -186,8 +188,8 @@ class AgentDriver:
         if self._draining:
             self._draining.join(2 * _DRAIN_S + 1)
         self._recorder.close(_DRAIN_S)
-        for duty in self._duties:
-            duty.close(state)
+        for plugin in self._plugins:
+            plugin.close(state)
         self._emit("exit", status=end.outcome.status, reason=end.outcome.text)
         if not (state and state.phase is Phase.CLOSED) and self._job.supervised:
             self._node.console.say(end.outcome.text)

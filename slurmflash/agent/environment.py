@@ -76,7 +76,7 @@ def checkpoint_world(state: State) -> World:
     return World(generation=state.generation, nodes=nodes, attempt=state.attempt, finished=finished)
 
 
-def for_workers(job: Job, state: State, me: Member, run_id: str, keeper_socket: str) -> list[dict[str, str]]:
+def for_workers(job: Job, state: State, me: Member, run_id: str, server_socket: str) -> list[dict[str, str]]:
     world_size = sum(member.workers for member in state.members)
     shared = {
         "GROUP_RANK": state.members.index(me),
@@ -97,7 +97,7 @@ def for_workers(job: Job, state: State, me: Member, run_id: str, keeper_socket: 
         "SLURMFLASH_ATTEMPT": state.attempt,
         "SLURMFLASH_NODE": me.name,
         "SLURMFLASH_GENERATION": state.generation,
-        "SLURMFLASH_SOCKET": keeper_socket,
+        "SLURMFLASH_SOCKET": server_socket,
         "SLURMFLASH_CKPT": msgspec.json.encode(job.config.ckpt).decode(),
     }
     return [

@@ -21,7 +21,7 @@ _TOKENS = "tokens"
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
-class Run(Record, frozen=True, kw_only=True):
+class RunIdentity(Record, frozen=True, kw_only=True):
     id: str
     created: float
 
@@ -31,7 +31,7 @@ class Token(Record, frozen=True, kw_only=True):
 
 
 def run_id(store: Store) -> str:
-    return _settle(store, "run.json", Run(id=secrets.token_hex(8), created=time.time()), private=False).id
+    return _settle(store, "run.json", RunIdentity(id=secrets.token_hex(8), created=time.time()), private=False).id
 
 
 def token(store: Store, launch: Launch, warn: Callable[[str], None]) -> str:

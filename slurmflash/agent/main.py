@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from slurmflash.agent import story
+from slurmflash.agent import announcements
 from slurmflash.agent.console import line
 from slurmflash.agent.driver import AgentDriver
 from slurmflash.agent.job import Job
@@ -46,10 +46,10 @@ def say(text: str) -> None:
 
 def say_closing(job: Job, outcome: Outcome, state: State | None) -> None:
     """The last lines name the last commit, unless storage or the console hangs."""
-    texts = [story.closing(job, outcome, state, commit="")]
+    texts = [announcements.closing(job, outcome, state, commit="")]
 
     def look() -> None:
-        texts.append(story.closing(job, outcome, state, story.last_commit(job.config.ckpt.dir)))
+        texts.append(announcements.closing(job, outcome, state, announcements.last_commit(job.config.ckpt.dir)))
 
     for work in (look, lambda: say(texts[-1])):
         thread = threading.Thread(target=_quietly, args=(work,), daemon=True)

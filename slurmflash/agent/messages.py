@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.records import Failure, Outcome, Policy, State
 
 
@@ -59,14 +59,14 @@ class Observation(Struct, frozen=True, kw_only=True):
     # From the plugins, about the state that the agent obeys:
     may_start: bool
     may_finish: bool
-    requests: Sequence[Wish | None]
+    requests: Sequence[StopRequest | None]
 
 
 class Action(Struct, frozen=True):
     """Something for the driver to do, without blocking."""
 
 
-class Announce(Action, frozen=True):
+class AnnounceState(Action, frozen=True):
     """The agent obeys this state from now on. Tell the user."""
 
     state: State

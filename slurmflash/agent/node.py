@@ -18,7 +18,7 @@ from slurmflash.events import EventLog
 from slurmflash.net import address
 from slurmflash.proc.spawner import Spawner
 from slurmflash.proc.torch_version import require_torch
-from slurmflash.rendezvous.driver import Bell
+from slurmflash.rendezvous.driver import UdpListener
 from slurmflash.rendezvous.records import Member
 from slurmflash.slurm.allocation import switches
 from slurmflash.snapshot.memory.home import Home, home_path
@@ -33,7 +33,7 @@ class Node:
         config = job.config
         self._job = job
         self.wake = changed
-        self.store_lost = False  # kept by the agent, for its duties
+        self.store_lost = False  # kept by the agent, for its plugins
         if job.command.kind != "program":  # which may bring a Python of its own
             require_torch(config.worker.env.get("PYTHONPATH", ""))
         path = home_path(config.ckpt.shm_dir, config.run.dir, name)
@@ -52,14 +52,14 @@ class Node:
         job, config = self._job, self._job.config
         own_address = address.choose(config.agent.address, config.agent.interface, alone=job.one_host)
         listener = address.listen(own_address, config.agent.port)
-        self.bell = Bell(own_address, config.agent.port)
+        self.udp = UdpListener(own_address, config.agent.port)
         self.me = Member(
             name=name,
             incarnation=f"{int(time.time() * 1000):011x}{secrets.token_hex(3)}",
             host=socket.gethostname(),
             address=own_address,
             port=listener.getsockname()[1],
-            bell=self.bell.port,
+            udp_port=self.udp.port,
             workers=environment.count_workers(config, os.environ),
             switches=switches(os.environ, name),
         )
@@ -68,19 +68,21 @@ class Node:
         self.console = Console(name, config.log.ranks, self.logs.sink(self.logs.agent_log), EventLog(self.store, name))
         self.spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
         self.run_id = identity.run_id(self.store)
-        self.keeper = CheckpointServer(self.home, name, self.console.emit, self.wake)
+        self.checkpoints = CheckpointServer(self.home, name, self.console.emit, self.wake)
         # S3's client takes half a second to start, which it does while the workers import torch.
-        threading.Thread(target=lambda: self.keeper.store_for(config.ckpt).start(), name="store", daemon=True).start()
+        threading.Thread(
+            target=lambda: self.checkpoints.store_for(config.ckpt).start(), name="store", daemon=True
+        ).start()
         token = job.token or identity.token(self.store, job.launch, lambda text: self.console.emit("warning", text))
-        self.keeper.peers.token = token
-        self.keeper.serve_peers(listener)
-        self.keeper.serve_workers()
+        self.checkpoints.peers.token = token
+        self.checkpoints.serve_peers(listener)
+        self.checkpoints.serve_workers()
         for swept in self.home.sweep():
             self.console.emit("reclaimed", f"freed {swept}, which a dead job of yours left", path=str(swept))
 
     def close(self, *, keep_slots: bool) -> None:
         self.spawner.close()
-        self.keeper.close()
+        self.checkpoints.close()
         self.home.leave(keep_slots=keep_slots)
         if self.home.path.exists():
             self.console.say(f"saves that may not be committed stay in {self.home.path} until your next job here")

@@ -14,7 +14,7 @@ import msgspec
 
 from slurmflash.check.node import NodeCheck
 from slurmflash.check.records import CHECKS, Plan, Verdict
-from slurmflash.check.rounds import Roster, verdict_key
+from slurmflash.check.rounds import CheckGroup, verdict_key
 from slurmflash.config.schema import Config
 from slurmflash.errors import SlurmflashError, Status, UsageError
 from slurmflash.net import address
@@ -54,27 +54,27 @@ def run(config: Config, allocation: Allocation | None) -> Verdict | None:
         return _supervise(config, fresh, allocation.nodes, Steps.plan(allocation, config.slurm, _warn))
     if allocation:
         check_id = f"slurm-{allocation.job_id}-{allocation.requeues}-{allocation.step}"
-        verdict, proposed = _take_part(config, _roster(config, check_id, allocation.step_nodes), name)
+        verdict, proposed = _take_part(config, _check_group(config, check_id, allocation.step_nodes), name)
         return verdict if proposed else None
     count = config.nodes.max or config.nodes.min or 1
     if count == 1:
-        return _take_part(config, _roster(config, fresh, [name]), name)[0]
+        return _take_part(config, _check_group(config, fresh, [name]), name)[0]
     return _among_hosts(config, name, count)
 
 
-def _roster(config: Config, check_id: str, names: Sequence[str], count: int = 0) -> Roster:
+def _check_group(config: Config, check_id: str, names: Sequence[str], count: int = 0) -> CheckGroup:
     wait, dead_after = config.check.wait, config.rdzv.dead_after
-    return Roster(id=check_id, names=tuple(names), count=count or len(names), wait=wait, dead_after=dead_after)
+    return CheckGroup(id=check_id, names=tuple(names), count=count or len(names), wait=wait, dead_after=dead_after)
 
 
 def _warn(text: str) -> None:
     print(f"slurmflash: warning: {text}", file=sys.stderr, flush=True)
 
 
-def _take_part(config: Config, roster: Roster, name: str) -> tuple[Verdict, bool]:
+def _take_part(config: Config, check_group: CheckGroup, name: str) -> tuple[Verdict, bool]:
     require_torch(config.worker.env.get("PYTHONPATH", ""))
     agent = config.agent
-    own = address.choose(agent.address, agent.interface, alone=bool(config.nodes.local) or roster.count == 1)
+    own = address.choose(agent.address, agent.interface, alone=bool(config.nodes.local) or check_group.count == 1)
     interface = address.interfaces().get(own, "lo")
     environment = {"GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1", **os.environ}
     if agent.address or agent.interface:
@@ -83,7 +83,7 @@ def _take_part(config: Config, roster: Roster, name: str) -> tuple[Verdict, bool
         environment | config.worker.env, warm=False, preload=(), script="", warn=_warn, changed=lambda: None
     )
     try:
-        return NodeCheck(config, roster, name, own, spawner).run(_warn)
+        return NodeCheck(config, check_group, name, own, spawner).run(_warn)
     finally:
         spawner.close()
 
@@ -96,7 +96,7 @@ def _among_hosts(config: Config, name: str, count: int) -> Verdict:
     check_id = f"hosts-{number if number and _is_open(store, f'{CHECKS}/hosts-{number}', name) else number + 1}"
     print(f"slurmflash: {name} waits for {count} hosts in {store.url(f'{CHECKS}/{check_id}')}", file=sys.stderr)
     try:
-        return _take_part(config, _roster(config, check_id, (), count), name)[0]
+        return _take_part(config, _check_group(config, check_id, (), count), name)[0]
     except KeyboardInterrupt:
         store.put(f"{CHECKS}/{check_id}/interrupted", b"\n")
         raise
@@ -112,7 +112,7 @@ def _is_open(store: Store, folder: str, name: str) -> bool:
 
 def _supervise(config: Config, check_id: str, names: Sequence[str], steps: Steps | None) -> Verdict:
     store, key = open_store(config.run.dir), verdict_key(check_id)
-    orders = json.dumps(msgspec.to_builtins((config, _roster(config, check_id, names))))
+    orders = json.dumps(msgspec.to_builtins((config, _check_group(config, check_id, names))))
     deadline, begun = time.monotonic() + config.check.wait, False
     nodes = Runner(__name__, names, steps, os.environ | {_VARIABLE: orders}, _warn)
     try:
@@ -151,7 +151,7 @@ if __name__ == "__main__":  # a node that `_supervise` has started; in a job ste
     _name = sys.argv[1] if sys.argv[1:] else node_name()
     if not sys.argv[1:]:
         announce_start()
-    _config, _orders = msgspec.convert(json.loads(os.environ.pop(_VARIABLE)), tuple[Config, Roster])
+    _config, _orders = msgspec.convert(json.loads(os.environ.pop(_VARIABLE)), tuple[Config, CheckGroup])
     try:
         _take_part(_config, _orders, _name)
     except SlurmflashError as _error:

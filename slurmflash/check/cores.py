@@ -14,7 +14,7 @@ from pathlib import Path
 _REPEATS_PER_CORE = 8
 
 
-class Stopwatch:
+class CoreTimer:
     """`shared`: other nodes use this machine, so a wait for a free core says nothing about this one."""
 
     def __init__(self, *, shared: bool) -> None:

@@ -25,7 +25,7 @@ class Entry(Struct, frozen=True, kw_only=True):
     speeds: dict[str, float]
 
 
-class History(Record, frozen=True, kw_only=True):
+class CheckHistory(Record, frozen=True, kw_only=True):
     entries: tuple[Entry, ...] = ()
 
 
@@ -55,7 +55,7 @@ def add(config: Config, name: str, verdict: Verdict) -> str:
     try:
         store, key = _place(config, name)
         store.ensure()
-        store.put(key, encode(History(entries=(*_read(store, key), entry)[-_KEPT:])))
+        store.put(key, encode(CheckHistory(entries=(*_read(store, key), entry)[-_KEPT:])))
     except SlurmflashError as error:
         return f"the results of {name} were not added to its history: {error}"
     return ""
@@ -68,6 +68,6 @@ def _place(config: Config, name: str) -> tuple[Store, str]:
 
 def _read(store: Store, key: str) -> tuple[Entry, ...]:
     try:
-        return decode(History, store.get(key), store.url(key)).entries
+        return decode(CheckHistory, store.get(key), store.url(key)).entries
     except DamagedError:  # or missing
         return ()

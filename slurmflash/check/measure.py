@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from slurmflash.check.accelerators import Accelerator
-from slurmflash.check.cores import Stopwatch
+from slurmflash.check.cores import CoreTimer
 
 _COPIES = 16
 _LEAST_REPEATS = 64
@@ -39,7 +39,7 @@ class Device:
         if wrong := int((_times(first.cpu(), weights) != expected).sum()):
             raise WrongResult(f"wrong arithmetic in {wrong} of the {size} rows of a matrix product")
         multiply = partial(kind.matmul, left, right, out)
-        watch = Stopwatch(shared=shared) if self.device.type == "cpu" else None
+        watch = CoreTimer(shared=shared) if self.device.type == "cpu" else None
         count, spent = 0, 0.0
         while spent < kind.seconds or (count < _LEAST_REPEATS and spent < 4 * kind.seconds):
             count, spent = count + 1, spent + self._timed(partial(watch.time, multiply) if watch else multiply)

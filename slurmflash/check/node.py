@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from slurmflash.check import history, plugins
 from slurmflash.check.records import Verdict
-from slurmflash.check.rounds import Abandoned, Participant, Roster
+from slurmflash.check.rounds import Abandoned, CheckGroup, CheckParticipant
 from slurmflash.check.work import Work
 from slurmflash.config.schema import Config
 from slurmflash.config.values import location
@@ -27,11 +27,11 @@ def settled(config: Config) -> Config:
 
 
 class NodeCheck:
-    def __init__(self, config: Config, roster: Roster, name: str, address: str, spawner: Spawner) -> None:
+    def __init__(self, config: Config, check_group: CheckGroup, name: str, address: str, spawner: Spawner) -> None:
         self._config = config
         self._name = name
         store = open_store(config.run.dir, retry_for=config.rdzv.dead_after, request_timeout=10)
-        self.participant = Participant(store, roster, name, config.check)
+        self.participant = CheckParticipant(store, check_group, name, config.check)
         self._work = Work(config, name, address, spawner, self.participant.pause)
 
     def run(self, warn: Callable[[str], None]) -> tuple[Verdict, bool]:

@@ -27,9 +27,9 @@ class Measures:
 def occasion(state: State, settings: Check) -> tuple[str, tuple[Member, ...]]:
     """Why this generation begins with a joint check, and who takes part; nobody if it does not."""
     cause = state.cause
-    if settings.on_start and not state.veterans:
+    if settings.on_start and not state.former_members:
         return "before training", (*state.members, *(m for m in state.spares if m.name not in state.barred))
-    newcomers = [member.name for member in state.members if member.name not in state.veterans]
+    newcomers = [member.name for member in state.members if member.name not in state.former_members]
     # A cause that names nodes is a replacement, which must be quick: that spare was checked while it stood by.
     if settings.on_start and newcomers and cause.kind == "resize" and not cause.nodes:
         return f"as {', '.join(newcomers)} joined", state.members

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from slurmflash.check import plugins
 from slurmflash.check.accelerators import Cpu
 from slurmflash.check.measure import Device, WrongResult
-from slurmflash.check.records import Fault, Hardware, Reading
+from slurmflash.check.records import Fault, Hardware, Measurement
 from slurmflash.proc.exits import describe_exit
 from slurmflash.proc.tcp_store import serve_on
 from slurmflash.store import open_store
@@ -32,7 +32,7 @@ _LONGEST_REASON = 300
 class Server:
     """Each public method is a request."""
 
-    def open(self, accelerator: str, index: int) -> Reading:
+    def open(self, accelerator: str, index: int) -> Measurement:
         torch.set_num_threads(1)
         kind = plugins.load(plugins.accelerator(accelerator))()
         name = type(kind).__name__.lower()
@@ -41,32 +41,32 @@ class Server:
         self._index, self._device = index, Device(kind, index)
         self._store: dist.TCPStore | None = None
         model, on_cpu = kind.model(index), self._device.device.type == "cpu"
-        return Reading(
+        return Measurement(
             hardware=Hardware(accelerator=name, model=model, devices=count, backend=kind.backend, on_cpu=on_cpu)
         )
 
-    def device(self, shared: bool) -> Reading:
+    def device(self, shared: bool) -> Measurement:
         matmul = self._device.matmul(shared=shared)
         faults, notes = self._device.accelerator.health(self._index)
         if faults:
             raise WrongResult("; ".join(faults))
-        return Reading(speeds={"matmul": matmul, "memory": self._device.memory()}, notes=tuple(notes))
+        return Measurement(speeds={"matmul": matmul, "memory": self._device.memory()}, notes=tuple(notes))
 
-    def listen(self, address: str) -> Reading:
+    def listen(self, address: str) -> Measurement:
         if not self._store:
             self._store = serve_on(socket.create_server((address, 0)))
-        return Reading(port=self._store.port)
+        return Measurement(port=self._store.port)
 
-    def link(self, rank: int, address: str, port: int, on_cpu: bool, number: int, timeout: float) -> Reading:
+    def link(self, rank: int, address: str, port: int, on_cpu: bool, number: int, timeout: float) -> Measurement:
         device = Device(Cpu(), 0) if on_cpu and self._device.device.type != "cpu" else self._device
         patience = datetime.timedelta(seconds=timeout)
         store = dist.PrefixStore(str(number), dist.TCPStore(address, port, timeout=patience))
         dist.init_process_group(device.accelerator.backend, store=store, rank=rank, world_size=2, timeout=patience)
         speeds = device.link(rank)
         dist.destroy_process_group()
-        return Reading(speeds=speeds)
+        return Measurement(speeds=speeds)
 
-    def shm(self, folder: str) -> Reading:
+    def shm(self, folder: str) -> Measurement:
         sample = os.urandom(_SAMPLE_BYTES)
         os.makedirs(folder, exist_ok=True)
         try:
@@ -78,9 +78,9 @@ class Server:
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
-        return Reading(notes=(f"{folder} is full, so saves go to disk",))
+        return Measurement(notes=(f"{folder} is full, so saves go to disk",))
 
-    def storage(self, url: str, patience: float) -> Reading:
+    def storage(self, url: str, patience: float) -> Measurement:
         store = open_store(url, retry_for=patience, request_timeout=patience)
         key, sample = f".probe-{secrets.token_hex(8)}", os.urandom(_SAMPLE_BYTES)
         began = time.perf_counter()
@@ -90,28 +90,28 @@ class Server:
         finally:
             store.delete(key)
 
-    def command(self, command: str) -> Reading:
+    def command(self, command: str) -> Measurement:
         # Into a file: a pipe would stay open for as long as anything that the command left running.
         with tempfile.TemporaryFile() as output:
             status = subprocess.call(command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
             output.seek(max(0, output.tell() - 4096))
             last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
-        return _faulty("raised", describe_exit(status) + (f": {last}" if last else "")) if status else Reading()
+        return _faulty("raised", describe_exit(status) + (f": {last}" if last else "")) if status else Measurement()
 
-    def function(self, target: str) -> Reading:
+    def function(self, target: str) -> Measurement:
         plugins.load(target)()
-        return Reading()
+        return Measurement()
 
 
-def _compared(written: bytes, read: bytes | None, began: float) -> Reading:
+def _compared(written: bytes, read: bytes | None, began: float) -> Measurement:
     if read != written:
         raise WrongResult("what was read back differs from what was written")
-    return Reading(speeds={"write_read": 2 * len(written) / (time.perf_counter() - began) / 1e9})
+    return Measurement(speeds={"write_read": 2 * len(written) / (time.perf_counter() - began) / 1e9})
 
 
-def _faulty(kind: Literal["wrong", "raised"], text: str) -> Reading:
+def _faulty(kind: Literal["wrong", "raised"], text: str) -> Measurement:
     line = printable(text).strip().partition("\n")[0][:_LONGEST_REASON]
-    return Reading(fault=Fault(kind, line))
+    return Measurement(fault=Fault(kind, line))
 
 
 def main(requests_path: str, answers_path: str) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from slurmflash.check.records import Fault, Reading
+from slurmflash.check.records import Fault, Measurement
 from slurmflash.proc.output import Pump
 from slurmflash.proc.spawner import PARENT, Spawner
 from slurmflash.store.records import printable
@@ -35,23 +35,23 @@ class Probe:
     def send(self, request: Mapping[str, Any]) -> None:
         os.write(self._requests, json.dumps(request).encode() + b"\n")
 
-    def answer(self) -> Reading | None:
+    def answer(self) -> Measurement | None:
         """Never blocks."""
         dead = self.child.status is not None
         while _readable([self.answers], 0):
             self._received += os.read(self.answers, 1 << 16)
         if self._received.endswith(b"\n"):
             line, self._received = self._received, b""
-            return msgspec.json.decode(line, type=Reading)
+            return msgspec.json.decode(line, type=Measurement)
         if not dead:
             return None
         if self.child.orphaned:
-            return Reading(fault=Fault("died", f"{PARENT} failed: {self.child.summary}"))
+            return Measurement(fault=Fault("died", f"{PARENT} failed: {self.child.summary}"))
         last = "" if self.child.details else self._output.tail(0.2).strip().rpartition("\n")[2][-200:]
         text = f"the probe crashed: {self.child.summary or 'exit status 0'}" + (f", after: {last}" if last else "")
         if not self._killed:  # a second try may pass, and then the verdict would not mention it
             self._spawner.warn(printable(f"during the node check, {text}"))
-        return Reading(fault=Fault("died", printable(text)))
+        return Measurement(fault=Fault("died", printable(text)))
 
     def kill(self) -> None:
         self._killed = True
@@ -74,7 +74,7 @@ class Probes:
     def __contains__(self, device: int) -> bool:
         return device in self._running
 
-    def ask(self, requests: Mapping[int, Mapping[str, Any]], timeout: float, setting: str) -> dict[int, Reading]:
+    def ask(self, requests: Mapping[int, Mapping[str, Any]], timeout: float, setting: str) -> dict[int, Measurement]:
         """Asks the probes of some devices at once. Those that fail are ended, as their state is unknown."""
         self._pause(0)
         for device, request in requests.items():
@@ -82,7 +82,7 @@ class Probes:
                 self._running[device] = Probe(self._spawner, self._environment)
                 self._all.append(self._running[device])
             self._running[device].send(request)
-        readings: dict[int, Reading] = {}
+        readings: dict[int, Measurement] = {}
         left = timeout
         while waiting := {device: self._running[device] for device in requests if device not in readings}:
             began = time.monotonic()
@@ -93,7 +93,7 @@ class Probes:
                 if reading := probe.answer():
                     readings[device] = reading
                 elif left < 0:
-                    readings[device] = Reading(fault=Fault("died", f"the probe hung for {timeout:g} s ({setting})"))
+                    readings[device] = Measurement(fault=Fault("died", f"the probe hung for {timeout:g} s ({setting})"))
         for device, reading in readings.items():
             if reading.fault:
                 self._running.pop(device).close()

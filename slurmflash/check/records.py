@@ -2,7 +2,7 @@
 
 plan-<round>.json           a `Plan`, write-once. The last one holds the verdict
 round-<round>/<node>.json   a `Report`. Round 0 is the roll call, which has no plan
-meet-<round>/<node>.json    a `Meeting`
+meet-<round>/<node>.json    a `PairAddress`
 beats/<node>                a counter that moves while the node takes part
 verdict.json                the `Verdict` again, for those who took no part
 """
@@ -39,7 +39,7 @@ class Fault(Struct, frozen=True):
     text: str
 
 
-class Reading(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Measurement(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A probe's answer about one part of a node."""
 
     # Higher is better: GFLOP/s for matmul, 1/s for round_trips, else GB/s.
@@ -54,7 +54,7 @@ class Report(Record, frozen=True, kw_only=True, omit_defaults=False):
     """One node's measurements in one round, and its vote on what it measured: itself, or its pair."""
 
     vote: Literal["pass", "fail", "abstain"] = "pass"
-    readings: dict[str, Reading] = field(default_factory=dict)
+    readings: dict[str, Measurement] = field(default_factory=dict)
     partner: str = ""
     machine: str = ""
     hardware: Hardware | None = None
@@ -63,7 +63,7 @@ class Report(Record, frozen=True, kw_only=True, omit_defaults=False):
     earlier: dict[str, float] = field(default_factory=dict)  # the node's usual speeds in earlier checks
 
 
-class Meeting(Record, frozen=True, kw_only=True):
+class PairAddress(Record, frozen=True, kw_only=True):
     address: str
     ports: tuple[int, ...]  # for each device; none if the probes did not start
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from slurmflash.check import verdict
-from slurmflash.check.records import CHECKS, Meeting, Plan, Report, Reports, Task, Verdict
+from slurmflash.check.records import CHECKS, PairAddress, Plan, Report, Reports, Task, Verdict
 from slurmflash.check.work import Work
 from slurmflash.config.check import Check
 from slurmflash.store import Store
@@ -32,7 +32,7 @@ class Abandoned(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Roster:
+class CheckGroup:
     id: str  # new for each check, so that no verdict rests on another check's results
     names: tuple[str, ...]  # none on bare metal, where only the count is known
     count: int
@@ -44,18 +44,18 @@ def verdict_key(check_id: str) -> str:
     return f"{CHECKS}/{check_id}/verdict.json"
 
 
-class Participant:
-    def __init__(self, store: Store, roster: Roster, name: str, settings: Check) -> None:
+class CheckParticipant:
+    def __init__(self, store: Store, check_group: CheckGroup, name: str, settings: Check) -> None:
         self.abandoned = threading.Event()
         self.last_beat = time.monotonic()
         self._store = store
-        self._roster = roster
+        self._check_group = check_group
         self._name = name
         self._settings = settings
-        self._folder = f"{CHECKS}/{roster.id}"
+        self._folder = f"{CHECKS}/{check_group.id}"
         self._beats = itertools.count()
         self._heard: dict[str, tuple[bytes | None, int, float]] = {}  # a beat, looks since it was new, the last look
-        self._plans = [Plan(stage="roll", nodes=roster.names)]
+        self._plans = [Plan(stage="roll", nodes=check_group.names)]
         self._reports: dict[int, Reports] = {}
 
     def run(self, work: Work) -> tuple[Verdict, bool]:
@@ -66,7 +66,7 @@ class Participant:
             self._plans.append(plan := self._next_plan())
             if plan.verdict:
                 if plan.by == self._name or plan.nodes[:1] == (self._name,):
-                    self._store.create(verdict_key(self._roster.id), encode(plan.verdict))
+                    self._store.create(verdict_key(self._check_group.id), encode(plan.verdict))
                 return plan.verdict, plan.by == self._name
             if task := plan.tasks.get(self._name):
                 self._store.create(self._key(self._round, self._name), encode(self._do(work, plan, task)))
@@ -81,7 +81,7 @@ class Participant:
         """Every wait of a check goes through here."""
         if self.abandoned.wait(seconds):
             raise Abandoned
-        if time.monotonic() - self.last_beat > min(1, self._roster.dead_after / 5):
+        if time.monotonic() - self.last_beat > min(1, self._check_group.dead_after / 5):
             self._beat()
 
     @property
@@ -105,7 +105,7 @@ class Participant:
     def _silent(self, name: str) -> bool:
         """Counts looks, not seconds, so that a store that hangs for everyone silences nobody."""
         beat, misses, read = self._heard.setdefault(name, (None, 0, time.monotonic()))
-        if time.monotonic() - read > self._roster.dead_after / _MISSES:
+        if time.monotonic() - read > self._check_group.dead_after / _MISSES:
             newest = self._store.get(f"{self._folder}/beats/{name}")
             misses = misses + 1 if newest == beat else 0
             self._heard[name] = (newest, misses, time.monotonic())
@@ -121,7 +121,7 @@ class Participant:
         self._store.create(self._key(self._round, self._name, "meet"), encode(ours := work.listen()))
         key = self._key(self._round, task.partner, "meet")
         data = self._await(task.partner, key)
-        return work.link(task, ours, decode(Meeting, data, key) if data else None, self._round)
+        return work.link(task, ours, decode(PairAddress, data, key) if data else None, self._round)
 
     def _await(self, name: str, key: str) -> bytes | None:
         polls = self._polls()
@@ -131,7 +131,7 @@ class Participant:
 
     def _next_plan(self) -> Plan:
         key, order = f"{self._folder}/plan-{self._round + 1}.json", self._plans[-1].nodes
-        unordered = len(order) or zlib.crc32(self._name.encode()) % min(self._roster.count, _UNORDERED_TURNS)
+        unordered = len(order) or zlib.crc32(self._name.encode()) % min(self._check_group.count, _UNORDERED_TURNS)
         interval = _TURN_S * (order.index(self._name) if self._name in order else unordered)
         due, polls = interval if self._round or order else 0, self._polls()
         while (data := self._store.get(key)) is None:
@@ -142,12 +142,12 @@ class Participant:
         return decode(Plan, data, self._store.url(key))
 
     def _propose(self, waited: float) -> Plan | None:
-        roster = self._roster
+        check_group = self._check_group
         reported = self._reported(self._round)
         if not self._round:
-            if len(reported) < roster.count and waited < roster.wait:
+            if len(reported) < check_group.count and waited < check_group.wait:
                 return None
-            return verdict.after_roll_call(reported, roster.names, roster.count, roster.wait)
+            return verdict.after_roll_call(reported, check_group.names, check_group.count, check_group.wait)
         tasks = self._plans[-1].tasks
         if not all([self._silent(name) for name in tasks if name not in reported]):  # noqa: C419 (time them all)
             return None
@@ -157,7 +157,7 @@ class Participant:
                 self._reports[number] = self._read(number, counted)
         newest = self._read(self._round, reported & tasks.keys())
         reports = [*(self._reports[number] for number in range(1, self._round)), newest]
-        return verdict.after_round(roster.id, list(zip(self._plans[1:], reports, strict=True)), self._settings)
+        return verdict.after_round(check_group.id, list(zip(self._plans[1:], reports, strict=True)), self._settings)
 
     def _reported(self, number: int) -> set[str]:
         files = self._store.list(f"{self._folder}/round-{number}")

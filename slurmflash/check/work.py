@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from slurmflash.check import history, plugins
 from slurmflash.check.probes import Probes
-from slurmflash.check.records import DEVICE, LINK, Hardware, Meeting, Reading, Report, Task
+from slurmflash.check.records import DEVICE, LINK, Hardware, Measurement, PairAddress, Report, Task
 from slurmflash.config.schema import Config
 from slurmflash.net.address import interfaces
 from slurmflash.proc.spawner import Spawner
@@ -50,12 +50,12 @@ class Work:
         readings = self._twice(self._devices, {"do": "device", "shared": task.shared})
         return _report({f"{DEVICE}{device}": reading for device, reading in readings.items()})
 
-    def listen(self) -> Meeting:
+    def listen(self) -> PairAddress:
         readings = self._twice(self._devices, {"do": "listen", "address": self._address}).values()
         ports = tuple(reading.port for reading in readings)
-        return Meeting(address=self._address, ports=ports if all(ports) else ())
+        return PairAddress(address=self._address, ports=ports if all(ports) else ())
 
-    def link(self, task: Task, ours: Meeting, theirs: Meeting | None, number: int) -> Report:
+    def link(self, task: Task, ours: PairAddress, theirs: PairAddress | None, number: int) -> Report:
         """Each device talks to the partner's device of the same index, all at once, as in training."""
         if not theirs or not theirs.ports or not ours.ports:
             return Report(vote="abstain", partner=task.partner)
@@ -84,7 +84,7 @@ class Work:
             **{f"check {name}": {"do": "command", "command": line} for name, line in config.check.commands.items()},
         }
 
-    def _twice(self, devices: Iterable[int], request: Mapping[str, Any] | None) -> dict[int, Reading]:
+    def _twice(self, devices: Iterable[int], request: Mapping[str, Any] | None) -> dict[int, Measurement]:
         """A probe that fails gets a second try in a new process. A wrong result gets none: it is never chance."""
         readings = self._once(devices, request)
         failed = {device: r.fault for device, r in readings.items() if r.fault and r.fault.kind != "wrong"}
@@ -93,7 +93,7 @@ class Work:
             readings[device] = replace(reading, notes=reading.notes + notes)
         return readings
 
-    def _once(self, devices: Iterable[int], request: Mapping[str, Any] | None) -> dict[int, Reading]:
+    def _once(self, devices: Iterable[int], request: Mapping[str, Any] | None) -> dict[int, Measurement]:
         """Without a request, it only starts the probes."""
         settings = self._config.check
         opening = {"do": "open", "accelerator": settings.accelerator}
@@ -105,7 +105,7 @@ class Work:
         return dict(sorted(readings.items()))
 
 
-def _report(readings: dict[str, Reading]) -> Report:
+def _report(readings: dict[str, Measurement]) -> Report:
     return Report(vote="fail" if any(reading.fault for reading in readings.values()) else "pass", readings=readings)
 
 

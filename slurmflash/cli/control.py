@@ -46,7 +46,7 @@ def _scale(arguments: argparse.Namespace) -> int:
 
 
 def _request(arguments: argparse.Namespace, change: "Callable[[State, set[str]], State]") -> int:
-    from slurmflash.agent import story
+    from slurmflash.agent import announcements
     from slurmflash.config.values import location
     from slurmflash.errors import Status
     from slurmflash.rendezvous import control
@@ -58,5 +58,5 @@ def _request(arguments: argparse.Namespace, change: "Callable[[State, set[str]],
     if arguments.no_wait:
         return 0
     state = control.await_effect(store, asked)
-    print(state.outcome.text if state.outcome else story.news(state))
+    print(state.outcome.text if state.outcome else announcements.news(state))
     return Status.FAILED if state.outcome and state.outcome.status == Status.FAILED else 0

@@ -34,8 +34,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     import msgspec
 
     from slurmflash.config.load import load
-    from slurmflash.doctor.visit import Visit
-    from slurmflash.report.words import coloured, count, host_list, plain
+    from slurmflash.doctor.examination import Examination
+    from slurmflash.report.formatting import coloured, count, host_list, plain
     from slurmflash.slurm.allocation import Allocation
 
     if stray := next((word for word in arguments.settings if "=" not in word), None) or arguments.script:
@@ -49,7 +49,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     if allocation and allocation.step and int(os.environ.get("SLURM_LOCALID", 0)):
         return Status.FINISHED  # one task examines all of its node
     state = int(float(size[1]) * 1024 ** " KMGT".index((size[2] or " ").upper()))
-    if (found := Visit(config, allocation, state, arguments.wait).run()) is None:
+    if (found := Examination(config, allocation, state, arguments.wait).run()) is None:
         return Status.FINISHED
     found.sort(key=lambda finding: [*_MOODS].index(finding.level))
     levels = [finding.level for finding in found]

@@ -40,11 +40,11 @@ def _drill(arguments: argparse.Namespace) -> int:
     from slurmflash.cli.run import check_module
     from slurmflash.config.bounds import bounds
     from slurmflash.config.load import load
-    from slurmflash.drill import course, telling
+    from slurmflash.drill import output, procedure
     from slurmflash.drill.plan import FEWEST_SAVES
-    from slurmflash.drill.stage import Stage
+    from slurmflash.drill.workspace import Workspace
     from slurmflash.proc.command import parse
-    from slurmflash.report.words import plain, plain_lines
+    from slurmflash.report.formatting import plain, plain_lines
     from slurmflash.slurm.allocation import Allocation
 
     if arguments.saves < FEWEST_SAVES:
@@ -66,17 +66,21 @@ def _drill(arguments: argparse.Namespace) -> int:
         print(plain(text), file=sys.stderr, flush=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    stage = Stage(config, [*(f"--config={file}" for file in arguments.config), *settings], script, arguments.timeout)
-    say(f"drilling {script} in {stage.folder}")
+    workspace = Workspace(
+        config, [*(f"--config={file}" for file in arguments.config), *settings], script, arguments.timeout
+    )
+    say(f"drilling {script} in {workspace.folder}")
     keep = arguments.keep
     try:
-        verdict = course.conduct(stage, arguments.saves, say)
+        verdict = procedure.run_drill(workspace, arguments.saves, say)
         keep |= not verdict.passed
     except SlurmflashError as error:
         keep = True
-        raise SlurmflashError("\n".join([*plain_lines(str(error)), f"the runs are in {plain(stage.folder)}"])) from None
+        raise SlurmflashError(
+            "\n".join([*plain_lines(str(error)), f"the runs are in {plain(workspace.folder)}"])
+        ) from None
     finally:
-        stage.clear(keep_records=keep)
-    verdict.folder = stage.folder if keep else ""
-    print(json.dumps(msgspec.to_builtins(verdict)) if arguments.json else "\n".join(telling.lines(verdict)))
+        workspace.clear(keep_records=keep)
+    verdict.folder = workspace.folder if keep else ""
+    print(json.dumps(msgspec.to_builtins(verdict)) if arguments.json else "\n".join(output.lines(verdict)))
     return Status.FINISHED if verdict.passed else Status.FAILED

@@ -53,11 +53,11 @@ def _open(text: str) -> "Store":
 
 def _status(arguments: argparse.Namespace) -> int:
     from slurmflash.report import terminal
-    from slurmflash.report.status import Run
+    from slurmflash.report.status import RunReader
 
     if not 0 < arguments.every < math.inf:
         raise UsageError(f"--every must be a positive number of seconds, not {arguments.every:g}")
-    run = Run(_open(arguments.dir))
+    run = RunReader(_open(arguments.dir))
     while True:
         standing = run.look()
         if arguments.json:
@@ -71,8 +71,8 @@ def _status(arguments: argparse.Namespace) -> int:
 
 def _report(arguments: argparse.Namespace) -> int:
     from slurmflash.report import page, terminal
+    from slurmflash.report.formatting import plain
     from slurmflash.report.summary import summarize
-    from slurmflash.report.words import plain
 
     out = arguments.html
     if out is not None and (not out or os.path.isdir(out) or not os.path.isdir(os.path.dirname(out) or ".")):

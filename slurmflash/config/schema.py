@@ -7,7 +7,7 @@ from slurmflash.config.alerts import Hook, Metrics
 from slurmflash.config.check import Check
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.config.declare import duration, setting
-from slurmflash.config.slurm import Slurm
+from slurmflash.config.slurm import SlurmSettings
 from slurmflash.config.watch import Hang, Straggler
 from slurmflash.errors import UsageError
 
@@ -115,7 +115,7 @@ class Config:
     log: Log = field(default_factory=Log)
     metrics: Metrics = field(default_factory=Metrics)
     hook: Hook = field(default_factory=Hook)
-    slurm: Slurm = field(default_factory=Slurm)
+    slurm: SlurmSettings = field(default_factory=SlurmSettings)
 
 
 def keys(group: Any = Config, prefix: str = "") -> dict[str, tuple[Any, "Field[Any]"]]:

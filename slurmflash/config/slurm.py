@@ -6,7 +6,7 @@ from slurmflash.config.declare import duration, setting
 
 
 @dataclass(kw_only=True)
-class Slurm:
+class SlurmSettings:
     srun_args: list[str] = setting(
         [], "More options for each agent's `srun`, such as `--container-image=...`.", words=True
     )

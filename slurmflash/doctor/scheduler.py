@@ -4,7 +4,7 @@ import re
 import shutil
 from collections.abc import Iterator
 
-from slurmflash.doctor.findings import Finding
+from slurmflash.doctor.findings import Diagnosis
 from slurmflash.slurm.commands import Slurm, SlurmError
 from slurmflash.slurm.site import parse_config
 from slurmflash.snapshot.format.model import human
@@ -13,19 +13,19 @@ _OVERLAP_SINCE, _TESTED = (20, 11), ((22, 5), (24, 11))
 _SHORT_GRACE_S = 30
 
 
-def examine(timeout: float, partition: str, rate: float, state: int) -> list[Finding]:
+def examine(timeout: float, partition: str, rate: float, state: int) -> list[Diagnosis]:
     if not shutil.which("scontrol"):
-        return [Finding("note", "slurm", "there is no scontrol on PATH, so Slurm was not examined")]
+        return [Diagnosis("note", "slurm", "there is no scontrol on PATH, so Slurm was not examined")]
     slurm = Slurm(timeout, lambda _: None)
     try:
         config, partitions = slurm.call("scontrol", "show", "config"), slurm.call("scontrol", "-o", "show", "partition")
     except SlurmError as error:  # outside a job, this may be a host with only the client installed
         remedy = "without scontrol, a job sees no time limit and cannot requeue"
-        return [Finding("problem" if partition else "warning", "slurm", str(error), remedy)]
+        return [Diagnosis("problem" if partition else "warning", "slurm", str(error), remedy)]
     return [*judge(config, partitions, partition, rate, state)]
 
 
-def judge(shown: str, partitions: str, partition: str, rate: float, state: int) -> Iterator[Finding]:
+def judge(shown: str, partitions: str, partition: str, rate: float, state: int) -> Iterator[Diagnosis]:
     """From `scontrol show config` and `scontrol -o show partition`. Without a partition's name, the default one."""
     config = parse_config(shown)
     rows = [dict(re.findall(r"(\w+)=(\S*)", line)) for line in partitions.splitlines()]
@@ -34,23 +34,27 @@ def judge(shown: str, partitions: str, partition: str, rate: float, state: int) 
     name = config.get("SLURM_VERSION", "of an unknown version")
     version = tuple(map(int, re.findall(r"\d+", name)[:2]))
     if version and version < _OVERLAP_SINCE:
-        yield Finding("problem", "slurm", f"Slurm {name} has no `srun --overlap`", "start it as `srun slurmflash run`")
+        yield Diagnosis(
+            "problem", "slurm", f"Slurm {name} has no `srun --overlap`", "start it as `srun slurmflash run`"
+        )
     elif version not in _TESTED:
-        yield Finding(
+        yield Diagnosis(
             "note", "slurm", f"Slurm {name}; only 22.05 and 24.11 have been tested", "try `slurmflash drill` in a job"
         )
     else:
-        yield Finding("ok", "slurm", f"Slurm {name}")
+        yield Diagnosis("ok", "slurm", f"Slurm {name}")
 
     if config.get("JobRequeue") == "0":
         remedy = "add `#SBATCH --requeue` to your own batch scripts, or use `slurmflash submit`"
-        yield Finding("warning", "requeue", "jobs do not requeue unless they ask to (JobRequeue=0)", remedy)
+        yield Diagnosis("warning", "requeue", "jobs do not requeue unless they ask to (JobRequeue=0)", remedy)
     else:
-        yield Finding("ok", "requeue", "jobs may requeue")
+        yield Diagnosis("ok", "requeue", "jobs may requeue")
     mode, where = own.get("PreemptMode", config.get("PreemptMode", "OFF")), own.get("PartitionName", "")
     if "CANCEL" in mode:
         text = f"a job in partition {where} is cancelled when it is preempted (PreemptMode={mode})"
-        yield Finding("warning", "preemption", text, "submit it again with the same run.dir, or use another partition")
+        yield Diagnosis(
+            "warning", "preemption", text, "submit it again with the same run.dir, or use another partition"
+        )
 
     kill_wait = _seconds(config.get("KillWait", ""))
     grace = _seconds(own.get("GraceTime", "")) if mode != "OFF" else 0
@@ -59,9 +63,9 @@ def judge(shown: str, partitions: str, partition: str, rate: float, state: int) 
     short = state > (kill_wait + grace) * rate if state and rate else kill_wait + grace < _SHORT_GRACE_S
     if short:
         remedy = "a preempted job may fall back to its last commit: set ckpt.persist_every, or ask for a GraceTime"
-        yield Finding("warning", "grace", text, remedy)
+        yield Diagnosis("warning", "grace", text, remedy)
     else:
-        yield Finding("ok", "grace", text)
+        yield Diagnosis("ok", "grace", text)
 
 
 def _seconds(text: str) -> int:

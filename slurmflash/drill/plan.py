@@ -13,7 +13,7 @@ FEWEST_SAVES = 5
 NOTES = "drill"
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class DrillPlan(Struct, frozen=True, kw_only=True):
     """The marked saves are committed, and the last of them ends the run."""
 
     numbers: tuple[int, ...] = ()  # marks, by counting the saves; for a first run, whose steps are not known
@@ -21,7 +21,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     victim: int | None = None  # the rank that suffers one of FAULTS as it comes to each mark
 
 
-class Note(Record, frozen=True, kw_only=True):
+class WorkerNote(Record, frozen=True, kw_only=True):
     what: Literal["save", "strike", "end"]  # a save is noted as it begins
     step: int
     rank: int
@@ -38,6 +38,6 @@ def marks(saves: int) -> tuple[int, ...]:
     return tuple(1 + (saves - 1) * place // (len(FAULTS) + 1) for place in range(1, len(FAULTS) + 2))
 
 
-def read_notes(store: Store) -> list[Note]:
-    notes = [decode(Note, store.get(f"{NOTES}/{name}"), name) for name in store.list(NOTES)]
+def read_notes(store: Store) -> list[WorkerNote]:
+    notes = [decode(WorkerNote, store.get(f"{NOTES}/{name}"), name) for name in store.list(NOTES)]
     return sorted(notes, key=lambda note: (note.attempt, note.step, note.rank))

@@ -20,7 +20,7 @@ from slurmflash import progress
 from slurmflash.ckpt.checkpointer import Checkpointer
 from slurmflash.ckpt.save.writer import Wanted
 from slurmflash.ckpt.settings import inherited
-from slurmflash.drill.plan import FAULTS, NOTES, Fault, Note, Plan
+from slurmflash.drill.plan import FAULTS, NOTES, DrillPlan, Fault, WorkerNote
 from slurmflash.net.client import short_path
 from slurmflash.proc.runner import run_as_main
 from slurmflash.snapshot.memory.home import digest
@@ -32,7 +32,7 @@ _CREDENTIALS = struct.Struct("3i")
 _EVERY_SAVE_AND_NOWHERE_ELSE: dict[str, Any] = {"every": 0, "persist_every": 0, "archive": "", "resume_from": ""}
 
 
-def install(plan: Plan) -> None:
+def install(plan: DrillPlan) -> None:
     store, rank = open_store(os.environ["SLURMFLASH_RUN_DIR"]), int(os.environ["RANK"])
     attempt, node = int(os.environ["SLURMFLASH_ATTEMPT"]), os.environ["SLURMFLASH_NODE"]
     real_init, real_save = Checkpointer.__init__, Checkpointer._save
@@ -44,7 +44,7 @@ def install(plan: Plan) -> None:
 
     def save(self: Checkpointer, step: int, state: Mapping[Any, Any], wanted: Wanted) -> None:
         def note(what: Any, name: str) -> bool:
-            record = Note(
+            record = WorkerNote(
                 what=what, step=step, rank=rank, attempt=attempt, time=time.time(), node=node, folder=self.dir
             )
             if self.resumed:
@@ -89,7 +89,7 @@ def _strike(fault: Fault) -> None:
 
 def main() -> None:
     plan, kind, target, *args = sys.argv[1:]
-    install(msgspec.json.decode(plan, type=Plan))
+    install(msgspec.json.decode(plan, type=DrillPlan))
     del sys.path[0]  # the working folder, which `-m` has added for us
     run_as_main(kind, target, args)
 

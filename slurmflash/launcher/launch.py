@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import psutil
 
-from slurmflash.agent import story
+from slurmflash.agent import announcements
 from slurmflash.agent.job import Job
 from slurmflash.agent.logs import make_log_dir
 from slurmflash.agent.main import say, serve
@@ -128,7 +128,10 @@ def start(job: Job, note: str = "") -> int:
         arrays.claim(config, allocation.label.partition("_")[0], allocation.task)
     if not first:
         serve(job, node_name())
-    lines += [story.opening(job), f"running {job.command} with {sys.executable}" + (f" ({note})" if note else "")]
+    lines += [
+        announcements.opening(job),
+        f"running {job.command} with {sys.executable}" + (f" ({note})" if note else ""),
+    ]
     for line in lines:
         say(line)
     reporter = Reporter(job)

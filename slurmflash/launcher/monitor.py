@@ -132,7 +132,7 @@ class AllocationMonitor:
             near = left < lead.ask + _FRESH_S
             if left <= lead.ask:
                 self._stop(f"the time limit is {max(left, 0):.0f} s away", Status.STOPPED, now=left <= lead.force)
-        self._hurry = near or (waiting and bool(state.seats))
+        self._hurry = near or (waiting and bool(state.last_members))
         # A node that Slurm has marked down never rejoins an allocation, so there is nothing to wait for.
         out = {name: "down" for name in state.policy.expected if info.nodes and name not in info.nodes}
         out |= state.barred_as(Exclusion.FAULTY, Exclusion.DRAINED)  # slow ones may return

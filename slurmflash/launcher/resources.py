@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from slurmflash.agent import environment
 from slurmflash.agent.job import Job
 from slurmflash.errors import UsageError
-from slurmflash.report.words import count, host_list
+from slurmflash.report.formatting import count, host_list
 from slurmflash.slurm.allocation import Allocation, node_name
 from slurmflash.slurm.resources import NodeResources, Resources
 from slurmflash.slurm.steps import Steps, find_resources

@@ -15,7 +15,7 @@ import time
 
 import psutil
 
-from slurmflash.agent import story
+from slurmflash.agent import announcements
 from slurmflash.agent.job import Job
 from slurmflash.agent.logs import log_location
 from slurmflash.agent.main import say, say_closing
@@ -146,7 +146,7 @@ class StandbyMonitor:
         """The agents' console went through the batch host. The job's news and rank 0's output go on from here."""
         if not state:
             return
-        if state.seq != self._told and (text := story.news(state)):
+        if state.seq != self._told and (text := announcements.news(state)):
             say(text)
         self._told, config = state.seq, self._job.config
         ranks = parse_ranks(config.log.ranks)

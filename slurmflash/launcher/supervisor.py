@@ -16,7 +16,7 @@ from slurmflash.proc.signals import on_script_signal, on_stop
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose
 from slurmflash.rendezvous.records import Cause, Outcome, Phase, State
-from slurmflash.report.words import host_list
+from slurmflash.report.formatting import host_list
 from slurmflash.slurm.runner import Runner
 from slurmflash.slurm.steps import Steps
 from slurmflash.store import open_store

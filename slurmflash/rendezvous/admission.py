@@ -3,7 +3,7 @@
 from slurmflash.errors import Status
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.liveness import Silence
-from slurmflash.rendezvous.log import Log
+from slurmflash.rendezvous.log import StateLog
 from slurmflash.rendezvous.records import Launch, Member, Outcome, Phase, Policy, State
 from slurmflash.rendezvous.requests import Ping, Steps
 
@@ -11,7 +11,7 @@ _SAMPLE = 32  # of a large launch. If only these were dead, the others would wri
 
 
 class Admission:
-    def __init__(self, me: Member, launch: Launch, policy: Policy, log: Log, silence: Silence) -> None:
+    def __init__(self, me: Member, launch: Launch, policy: Policy, log: StateLog, silence: Silence) -> None:
         self.state: State | None = None  # the newest of our launch, while we are admitted
         self.verdict: Outcome | None = None
         self.rivals: list[Member] = []  # whose heartbeats we listen for, while we are not
@@ -22,7 +22,7 @@ class Admission:
         self._silence = silence
         self._entered = False
         self._exited: set[str] = set()
-        self._outwaited: set[tuple[str, int]] = set()  # with the generation: one that is seated anew may have woken
+        self._outwaited: set[tuple[str, int]] = set()  # with the generation: one that is a member anew may have woken
 
     def consider(self, newest: State | None) -> Steps[State | None]:
         """Adopts the newest state if it is our launch's and we may take part. Else it may propose one."""
@@ -37,8 +37,8 @@ class Admission:
             self.verdict = Outcome(status=Status.FAILED, text=f"{newest.launch.owner} has taken over this run")
             return None
         if self._entered:
-            seated = newest.member(self._me.name)
-            twins = [seated] if seated and seated != self._me and not closed else []
+            placed = newest.member(self._me.name)
+            twins = [placed] if placed and placed != self._me and not closed else []
         elif (closed and (not ours or launch.reusable)) or (same_job and newest.launch.turn < launch.turn):
             return rules.begin(newest, launch, self._policy)
         elif not ours or (launch.reusable and (yield from self._all_exited(newest))):

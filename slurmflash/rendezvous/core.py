@@ -21,7 +21,7 @@ from slurmflash.errors import NewerFormatError, Status, StoreDenied, StoreError
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.admission import Admission
 from slurmflash.rendezvous.liveness import Silence
-from slurmflash.rendezvous.log import Log, sweep
+from slurmflash.rendezvous.log import StateLog, sweep
 from slurmflash.rendezvous.marks import Marks
 from slurmflash.rendezvous.records import (
     BEATS,
@@ -45,7 +45,7 @@ _MOST_LATE = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class Wish:
+class StopRequest:
     """A node's reason to end a generation. With `now` and an `outcome`, it holds in any generation and phase."""
 
     generation: int
@@ -71,7 +71,7 @@ class Local:
     parked: int = -1  # in this generation, the workers may be ended
     saved: int = -1  # in this generation, memory has been persisted...
     save_error: str = ""  # ...or not
-    wish: Wish | None = None
+    stop_request: StopRequest | None = None
     leaving: bool = False  # go on without this node
 
 
@@ -84,7 +84,7 @@ class Participant:
         self.all_finished = -1  # a generation whose workers have all exited with 0
         self.wake_at = 0.0
         self._policy = policy
-        self._log = Log()
+        self._log = StateLog()
         self._retrier = Retrier(min(policy.tick / 2, policy.dead_after / 20))
         self._silence = Silence(policy.dead_after)
         self._admission = Admission(me, launch, policy, self._log, self._silence)
@@ -93,10 +93,10 @@ class Participant:
         self._beats = 0
         self._next_beat = self._next_audit = self._looked = float("-inf")
         self._pruned = -1
-        self._litter: list[Call] = []
+        self._garbage: list[Call] = []
 
     def round(self, local: Local) -> Steps[None]:
-        """Run it at `wake_at`, when `local` changes, and when another agent rings."""
+        """Run it at `wake_at`, when `local` changes, and when another agent notifies this one."""
         now = yield Clock()
         try:
             yield from self._retrier.run(self._round(local, now))
@@ -155,7 +155,7 @@ class Participant:
 
     def _decide(self, marks: Marks, local: Local, now: float) -> Steps[State | None]:
         state = marks.state
-        if local.wish and (proposal := _grant(state, local.wish)):
+        if local.stop_request and (proposal := _grant(state, local.stop_request)):
             return proposal
         if state.phase is Phase.FORMING:
             return (yield from self._form(marks, local, now))
@@ -170,8 +170,8 @@ class Participant:
         return (yield from self._stand_by(marks, local, now))
 
     def _dead(self, state: State) -> Steps[list[Member]]:
-        seated = state.member(self.me.name)
-        dead = [seated] if seated and seated != self.me else []  # or we would not have been admitted
+        placed = state.member(self.me.name)
+        dead = [placed] if placed and placed != self.me else []  # or we would not have been admitted
         silent = [m for m in state.members if m.id in self._silence.dead] if self._silence.dead else []
         for member in silent:
             # One that answers has only lost the store. It keeps training, and so do we.
@@ -206,7 +206,7 @@ class Participant:
         size = len(state.members)
         if state.phase is Phase.RUNNING and size < state.target and (yield from self._list_in_turn(marks, now)):
             waiting = {agent.rpartition("@")[0] for agent in marks.found[Mark.WAITING]}
-            names = sorted(waiting - {*state.seats, *state.barred}, key=rules.natural)
+            names = sorted(waiting - {*state.last_members, *state.barred}, key=rules.natural)
             if rules.size_for(state, size + len(names)) > size:
                 return rules.pause(state, Cause(kind="resize", text=f"{', '.join(names)} arrived"))
         return None
@@ -241,10 +241,10 @@ class Participant:
 
         marks.gone |= marks.found[Mark.GONE] | dead
         waiting = yield from marks.stood_by()
-        roll = rules.Roll(marks.joins, marks.gone, waiting, now - marks.since, now - marks.last_join)
-        if roll.waited >= _LATE_TICKS * self._policy.tick:  # a rack that dies takes its own watchers with it
-            self._late = [member.id for member in rules.awaited(state, roll)[:_MOST_LATE]]
-        return rules.conclude(state, roll)
+        responses = rules.Responses(marks.joins, marks.gone, waiting, now - marks.since, now - marks.last_join)
+        if responses.waited >= _LATE_TICKS * self._policy.tick:  # a rack that dies takes its own watchers with it
+            self._late = [member.id for member in rules.awaited(state, responses)[:_MOST_LATE]]
+        return rules.conclude(state, responses)
 
     def _list_in_turn(self, marks: Marks, now: float) -> Steps[bool]:
         if now < (due := marks.due(self._silence.dead, now)):
@@ -255,29 +255,31 @@ class Participant:
 
     def _keep_house(self, state: State, now: float) -> Steps[State | None]:
         """One agent prunes, and writes the newest record again if it has been damaged since it was read."""
-        duty = state.members[:1] == (self.me,) or (state.phase is not Phase.RUNNING and self.me == state.by)
+        responsible = state.members[:1] == (self.me,) or (state.phase is not Phase.RUNNING and self.me == state.by)
         # In a state that should pass soon, each agent checks once: it may be the only one that could read it.
-        if now >= self._next_audit and (duty or self._late or state.phase is not Phase.RUNNING):
-            self._next_audit = now + (self._policy.dead_after / 2 if duty or self._late else float("inf"))
+        if now >= self._next_audit and (responsible or self._late or state.phase is not Phase.RUNNING):
+            self._next_audit = now + (self._policy.dead_after / 2 if responsible or self._late else float("inf"))
             if not (yield from self._log.intact(state)):
                 return replace(state, seq=state.seq + 1)
         if state.training and state.members[0] == self.me:
             if self._pruned != state.generation:
-                self._litter = yield from self._log.litter(state)
+                self._garbage = yield from self._log.garbage(state)
                 self._pruned = state.generation
-            if self._litter:
-                yield from sweep(self._litter)
+            if self._garbage:
+                yield from sweep(self._garbage)
         return None
 
 
-def _grant(state: State, wish: Wish) -> State | None:
-    """None if the wish is out of date, or has been met."""
-    barred = state.barred | dict(wish.barred)
-    kinds = state.exclusions | {name: Exclusion.SLOW if name in wish.slow else Exclusion.FAULTY for name in wish.barred}
-    current = state.training and wish.generation == state.generation
-    ends = wish.outcome is not None and state.outcome is None
-    if wish.now and (current or ends or (wish.outcome and state.training)):
-        return replace(rules.regroup(state, wish.cause, outcome=wish.outcome), barred=barred, exclusions=kinds)
+def _grant(state: State, request: StopRequest) -> State | None:
+    """None if the request is out of date, or has been met."""
+    barred = state.barred | dict(request.barred)
+    kinds = state.exclusions | {
+        name: Exclusion.SLOW if name in request.slow else Exclusion.FAULTY for name in request.barred
+    }
+    current = state.training and request.generation == state.generation
+    ends = request.outcome is not None and state.outcome is None
+    if request.now and (current or ends or (request.outcome and state.training)):
+        return replace(rules.regroup(state, request.cause, outcome=request.outcome), barred=barred, exclusions=kinds)
     if current and not state.outcome and (state.phase is Phase.RUNNING or ends or barred != state.barred):
-        return rules.pause(state, wish.cause, outcome=wish.outcome, barred=barred, exclusions=kinds)
+        return rules.pause(state, request.cause, outcome=request.outcome, barred=barred, exclusions=kinds)
     return None

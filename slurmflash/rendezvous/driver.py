@@ -11,9 +11,9 @@ from typing import Any, TypeVar, cast
 
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous.core import Local, Participant
-from slurmflash.rendezvous.log import Log
+from slurmflash.rendezvous.log import StateLog
 from slurmflash.rendezvous.records import MARKS, Mark, Member, Phase, State
-from slurmflash.rendezvous.requests import Call, Clock, Ping, Request, Ring, Steps, Try, Warn
+from slurmflash.rendezvous.requests import Call, Clock, Notify, Ping, Request, Steps, Try, Warn
 from slurmflash.rendezvous.retry import Retrier
 from slurmflash.store import Store
 
@@ -24,7 +24,7 @@ _PARALLEL = 16
 _LOOK, _WHO = b"look", b"who?"
 
 
-class Bell:
+class UdpListener:
     """A UDP port for hints. Nothing that arrives on it is believed, except that the sender is alive."""
 
     def __init__(self, address: str, port: int = 0) -> None:
@@ -32,17 +32,17 @@ class Bell:
         self._socket.bind((address, port))
         self.port: int = self._socket.getsockname()[1]
 
-    def listen(self, me: Member, rung: Callable[[], None]) -> None:
+    def listen(self, me: Member, notified: Callable[[], None]) -> None:
         def answer() -> None:
             while True:
                 with contextlib.suppress(OSError):
                     message, sender = self._socket.recvfrom(512)
                     if message == _LOOK + me.id.encode():
-                        rung()
+                        notified()
                     elif message.startswith(_WHO):
                         self._socket.sendto(b"1" if message == _WHO + me.id.encode() else b"0", sender)
 
-        threading.Thread(target=answer, name="bell", daemon=True).start()
+        threading.Thread(target=answer, name="udp", daemon=True).start()
 
 
 class Executor:
@@ -71,11 +71,11 @@ class Executor:
                 return getattr(self._store, method)(key, *([] if data is None else [data]))
             case Try(calls, patience):
                 return self._try(calls, patience)
-            case Ring(members):
+            case Notify(members):
                 with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as sender:
                     for member in members:
                         with contextlib.suppress(OSError):
-                            to = (member.address, member.bell)
+                            to = (member.address, member.udp_port)
                             sender.sendto(_LOOK + member.id.encode(), socket.MSG_DONTWAIT, to)
             case Ping(member):
                 return _ping(member)
@@ -113,7 +113,7 @@ class Executor:
 def _ping(member: Member) -> bool | None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
-            probe.connect((member.address, member.bell))
+            probe.connect((member.address, member.udp_port))
             probe.send(_WHO + member.id.encode())
             probe.settimeout(_PING_S)
             return probe.recv(1) == b"1"
@@ -123,7 +123,7 @@ def _ping(member: Member) -> bool | None:
             return None
 
 
-class Driver:
+class RendezvousDriver:
     """Runs a participant on a thread of its own, so that a store that hangs holds up nothing else."""
 
     def __init__(self, participant: Participant, executor: Executor, changed: Callable[[], None]) -> None:
@@ -177,18 +177,18 @@ def impatient(store: Store, patience: float) -> Store:
 
 
 def newest_state(store: Store) -> State | None:
-    return Executor(store, lambda text: None).run(Log().look())
+    return Executor(store, lambda text: None).run(StateLog().look())
 
 
 def standing_by(store: Store, state: State) -> dict[str, str]:
-    """The id and name of each agent that has asked for a seat in this generation. It may have died since."""
+    """The id and name of each agent that has asked to become a member in this generation. It may have died since."""
     marks = (name.rpartition(".") for name in store.list(f"{MARKS}/{state.generation}"))
     return {agent: agent.rpartition("@")[0] for agent, _, mark in marks if mark == Mark.WAITING}
 
 
 def propose(store: Store, change: Callable[[State | None], State]) -> State:
     """For commands: appends `change(newest)`, asking again if an agent gets in first."""
-    log, executor = Log(), Executor(store, lambda text: None)
+    log, executor = StateLog(), Executor(store, lambda text: None)
     for _ in range(_PROPOSALS):
         proposal = change(executor.run(log.look()))
         if recorded := executor.run(log.append(proposal, None)):

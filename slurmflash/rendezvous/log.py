@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError, StoreError
 from slurmflash.rendezvous.records import BEATS, LOG, MARKS, Member, Phase, State, log_key
-from slurmflash.rendezvous.requests import Call, Clock, Each, Ring, Steps, Warn
+from slurmflash.rendezvous.requests import Call, Clock, Each, Notify, Steps, Warn
 from slurmflash.store.base import FOLDER
 from slurmflash.store.records import decode, encode
 
@@ -17,7 +17,7 @@ _PLAUSIBLE = 10**7  # a damaged record with a higher number was never ours
 _NAME = re.compile(r"\d{8}\.json", re.ASCII)
 
 
-class Log:
+class StateLog:
     def __init__(self) -> None:
         self.newest: State | None = None
         self._listing: dict[str, int] = {}
@@ -63,7 +63,7 @@ class Log:
         proposal = replace(proposal, seq=seq, generation=generation, by=by)
         if created := (yield Call("create", log_key(seq), encode(proposal))):
             told = {*proposal.members, *proposal.spares, *(before.spares if before else ())}
-            yield Ring([member for member in told if member != by])
+            yield Notify([member for member in told if member != by])
         yield from self.look()
         return proposal if created and not self._may_be_pruned(seq) else None
 
@@ -85,7 +85,7 @@ class Log:
             self._said.add(text)
             yield Warn(text)
 
-    def litter(self, state: State) -> Steps[list[Call]]:
+    def garbage(self, state: State) -> Steps[list[Call]]:
         """The deletions that leave only what `state` and its successors need, and what is not ours."""
         keys = [log_key(seq) for seq in self._numbers if seq < state.seq - _KEPT]
         alive = {member.id for member in (*state.members, *state.spares)}
@@ -167,8 +167,8 @@ def _sound(state: State) -> bool:
     return state.phase is Phase.FORMING or bool(state.members)
 
 
-def sweep(litter: list[Call]) -> Steps[None]:
+def sweep(garbage: list[Call]) -> Steps[None]:
     """Carries out a few of the deletions, so that heartbeats are not held up."""
-    batch, litter[:] = litter[:_BATCH], litter[_BATCH:]
+    batch, garbage[:] = garbage[:_BATCH], garbage[_BATCH:]
     yield Each([call for call in batch if call.method == "delete"])
     yield Each([call for call in batch if call.method != "delete"])

@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Collection
 
 from slurmflash.errors import DamagedError
-from slurmflash.rendezvous.log import Log
+from slurmflash.rendezvous.log import StateLog
 from slurmflash.rendezvous.records import MARKS, Join, Mark, Member, Phase, State, mark_key
-from slurmflash.rendezvous.requests import Call, Each, Ring, Steps
+from slurmflash.rendezvous.requests import Call, Each, Notify, Steps
 from slurmflash.store.base import FOLDER
 from slurmflash.store.records import decode, encode
 
@@ -20,7 +20,7 @@ _PROMPT_TURNS = 3
 
 
 class Marks:
-    def __init__(self, state: State, me: Member, log: Log, now: float) -> None:
+    def __init__(self, state: State, me: Member, log: StateLog, now: float) -> None:
         self.state = state
         self.since = now
         self.last_join = now
@@ -52,7 +52,7 @@ class Marks:
         self._written.add((agent, mark))
         self.joined = join or self.joined
         if mark is not Mark.WAITING:
-            yield Ring([member for member in self._first(dead)[:1] if member != self._me])
+            yield Notify([member for member in self._first(dead)[:1] if member != self._me])
 
     def due(self, dead: Collection[str], now: float) -> float:
         """When this agent may next list the marks."""
@@ -84,10 +84,12 @@ class Marks:
         return True
 
     def stood_by(self) -> Steps[list[str]]:
-        """The agents that waited for a seat during the last generation."""
+        """The agents that waited to become members during the last generation."""
         if self._waiting is None:
             state = self.state
-            self._waiting = sorted((yield from self._list(state.generation))[Mark.WAITING]) if state.seats else []
+            self._waiting = (
+                sorted((yield from self._list(state.generation))[Mark.WAITING]) if state.last_members else []
+            )
         return self._waiting
 
     def _first(self, dead: Collection[str]) -> list[Member]:

@@ -9,7 +9,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from slurmflash.store.records import Record
 
@@ -59,7 +59,7 @@ class Member(Struct, frozen=True, kw_only=True):
     host: str = ""
     address: str = ""
     port: int = 0  # the peer port
-    bell: int = 0  # the UDP port on which it is told to look at the store
+    udp_port: int = field(default=0, name="bell")  # on which it is told to look at the store
     workers: int = 1
     switches: tuple[str, ...] = ()  # those that it hangs on, from the top one down, where Slurm tells
 
@@ -101,7 +101,7 @@ class Failure(Struct, frozen=True, kw_only=True):
     summary: str
     details: str = ""  # the traceback, or else the last output
     log: str = ""
-    secondary: bool = False  # looks like the echo of a failure elsewhere
+    secondary: bool = False  # looks like the result of a failure elsewhere
     helper: str = ""  # names the process that failed, if that was no worker; `rank` is then -1
 
     def __str__(self) -> str:
@@ -148,8 +148,8 @@ class State(Record, frozen=True, kw_only=True, dict=True):
     members: tuple[Member, ...] = ()  # by group rank
     spares: tuple[Member, ...] = ()
     master_port: int = 0
-    seats: tuple[str, ...] = ()  # the members' names in the last generation that trained
-    veterans: tuple[str, ...] = ()  # names that were members of this launch before this generation
+    last_members: tuple[str, ...] = field(default=(), name="seats")  # names, in the last generation that trained
+    former_members: tuple[str, ...] = field(default=(), name="veterans")  # names, in this launch before then
     flushed: bool = False  # since then, a saving generation has run...
     saved: bool = False  # ...and succeeded, so memory may be freed
     gone: tuple[str, ...] = ()  # ids that are not waited for

@@ -43,7 +43,7 @@ class Try:
 
 
 @dataclass(frozen=True)
-class Ring:
+class Notify:
     """Tells agents to look at the store now. Only a hint: it may be lost."""
 
     members: Sequence[Member]
@@ -62,5 +62,5 @@ class Warn:
 
 
 T = TypeVar("T")
-Request: TypeAlias = Clock | Call | Each | Try | Ring | Ping | Warn
+Request: TypeAlias = Clock | Call | Each | Try | Notify | Ping | Warn
 Steps: TypeAlias = Generator[Request, Any, T]

@@ -28,7 +28,7 @@ _SPARE_TICKS = 3  # a live spare has looked at the log and joined by then
 
 
 @dataclass(frozen=True)
-class Roll:
+class Responses:
     """Who has answered in a forming state, as one proposer sees it."""
 
     joins: Mapping[str, Join]  # by id
@@ -101,22 +101,22 @@ def leave(names: Sequence[str]) -> Cause:
     return Cause(kind="resize", text=f"{', '.join(names)} was told to stop", nodes=tuple(names))
 
 
-def awaited(state: State, roll: Roll) -> list[Member]:
+def awaited(state: State, responses: Responses) -> list[Member]:
     """The members that have not joined, in this life or a later one, and are not known to be gone."""
-    names = {join.member.name for join in roll.joins.values()}
-    return [member for member in state.remaining if member.name not in names and member.id not in roll.gone]
+    names = {join.member.name for join in responses.joins.values()}
+    return [member for member in state.remaining if member.name not in names and member.id not in responses.gone]
 
 
-def conclude(state: State, roll: Roll) -> State | None:
+def conclude(state: State, responses: Responses) -> State | None:
     """What follows a forming state, or None while it is right to wait."""
     policy = state.policy
-    if not roll.joins or (roll.waited < policy.timeout and awaited(state, roll)):
+    if not responses.joins or (responses.waited < policy.timeout and awaited(state, responses)):
         return None
     # The newest life of each name. Clocks may go back, so one that left never hides one that stays.
-    lives = sorted(roll.joins.values(), key=lambda join: (not join.leaving, join.member.incarnation))
+    lives = sorted(responses.joins.values(), key=lambda join: (not join.leaving, join.member.incarnation))
     present = {join.member.name: join for join in lives}
-    absent = [member for member in state.members if member.id not in roll.joins]
-    if not state.outcome and all(join.leaving for join in present.values()) and _may_be_relieved(state, roll):
+    absent = [member for member in state.members if member.id not in responses.joins]
+    if not state.outcome and all(join.leaving for join in present.values()) and _may_be_relieved(state, responses):
         return None
 
     state = _judge(state, list(present.values()), absent)
@@ -127,7 +127,7 @@ def conclude(state: State, roll: Roll) -> State | None:
 
     able = [m for m in everyone if not present[m.name].leaving and m.name not in state.barred]
     size = size_for(state, len(able))
-    if _more_are_due(state, roll, len(present), size):
+    if _more_are_due(state, responses, len(present), size):
         return None
     needed = min(policy.least, state.target)
     only_slow = state.barred_as(Exclusion.SLOW)
@@ -138,26 +138,26 @@ def conclude(state: State, roll: Roll) -> State | None:
             state = replace(state, barred={name: why for name, why in state.barred.items() if name != back.name})
             size = size_for(state, len(able))
     if size >= needed:
-        members = _seat(state.seats, able, size)
-        seated = {member.name for member in members}
+        members = _assign_ranks(state.last_members, able, size)
+        placed = {member.name for member in members}
         return follow(
             state,
             Phase.RUNNING,
             generation=state.seq + 1,
             members=members,
-            spares=tuple(member for member in everyone if member.name not in seated),
+            spares=tuple(member for member in everyone if member.name not in placed),
             master_port=present[members[0].name].master_port,
-            seats=tuple(member.name for member in members),
-            veterans=tuple(sorted({*state.veterans, *state.seats})),
+            last_members=tuple(member.name for member in members),
+            former_members=tuple(sorted({*state.former_members, *state.last_members})),
             flushed=False,
             saved=False,
             gone=(),
             attempt=state.attempt + 1,
             restarts=state.restarts + 1,
         )
-    if state.seats and not state.flushed:
+    if state.last_members and not state.flushed:
         return _saving(state, everyone)
-    if roll.waited < policy.timeout:
+    if responses.waited < policy.timeout:
         return None
     return follow(
         state, Phase.CLOSED, outcome=Outcome(status=Status.FAILED, text=shortfall(state, able), resumable=True)
@@ -196,31 +196,31 @@ def _saving(state: State, everyone: tuple[Member, ...]) -> State:
     return follow(state, Phase.SAVING, generation=state.seq + 1, members=everyone, spares=(), gone=())
 
 
-def _more_are_due(state: State, roll: Roll, present: int, size: int) -> bool:
+def _more_are_due(state: State, responses: Responses, present: int, size: int) -> bool:
     policy = state.policy
-    if not state.seats:
+    if not state.last_members:
         expected = len(policy.expected) or policy.most
-        return present < expected and roll.quiet < policy.settle and roll.waited < policy.timeout
-    return size < state.target and _spares_are_due(state, roll)
+        return present < expected and responses.quiet < policy.settle and responses.waited < policy.timeout
+    return size < state.target and _spares_are_due(state, responses)
 
 
-def _spares_are_due(state: State, roll: Roll) -> bool:
-    late = any(spare not in roll.joins for spare in [*roll.waiting, *(m.id for m in state.spares)])
-    return late and roll.waited < _SPARE_TICKS * state.policy.tick
+def _spares_are_due(state: State, responses: Responses) -> bool:
+    late = any(spare not in responses.joins for spare in [*responses.waiting, *(m.id for m in state.spares)])
+    return late and responses.waited < _SPARE_TICKS * state.policy.tick
 
 
-def _may_be_relieved(state: State, roll: Roll) -> bool:
+def _may_be_relieved(state: State, responses: Responses) -> bool:
     """All who have joined are leaving. That ends the job only if nobody else is about to join."""
-    if state.seats:
-        return _spares_are_due(state, roll)
-    return len(roll.joins) < state.target and roll.waited < _SPARE_TICKS * state.policy.tick
+    if state.last_members:
+        return _spares_are_due(state, responses)
+    return len(responses.joins) < state.target and responses.waited < _SPARE_TICKS * state.policy.tick
 
 
-def _seat(seats: Sequence[str], able: Sequence[Member], size: int) -> tuple[Member, ...]:
+def _assign_ranks(last_members: Sequence[str], able: Sequence[Member], size: int) -> tuple[Member, ...]:
     """Survivors keep their group ranks where they can, so that their memory stays useful."""
     by_name = {member.name: member for member in able}
-    kept = {index: by_name.pop(name) for index, name in enumerate(seats[:size]) if name in by_name}
-    trained = set(seats)
+    kept = {index: by_name.pop(name) for index, name in enumerate(last_members[:size]) if name in by_name}
+    trained = set(last_members)
     others = iter(sorted(by_name.values(), key=lambda member: member.name not in trained))
     return tuple(kept.get(index) or next(others) for index in range(size))
 
@@ -229,10 +229,15 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
     """Settles why the generation ended, now that everyone has reported, and what that costs."""
     lost = tuple(member.name for member in absent)
     here = {join.member.name for join in joins if not join.leaving}
-    state = replace(state, lost=tuple(sorted({*state.lost, *state.seats, *lost} - here, key=natural)))
+    state = replace(state, lost=tuple(sorted({*state.lost, *state.last_members, *lost} - here, key=natural)))
     best = max((step for step in [state.best_step, *(j.step for j in joins)] if step is not None), default=None)
     state = replace(state, checkpoints=state.checkpoints or any(join.checkpoints for join in joins))
-    if state.seats and state.attempt == state.first_attempt and not lost and all(join.held_back for join in joins):
+    if (
+        state.last_members
+        and state.attempt == state.first_attempt
+        and not lost
+        and all(join.held_back for join in joins)
+    ):
         state = replace(state, first_attempt=state.attempt + 1)
     if best != state.best_step:
         state = replace(state, best_step=best, failures=0)
@@ -242,7 +247,7 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
         stop = Outcome(status=Status.STOPPED, text="all agents were told to stop")
         return replace(state, cause=Cause(kind="stop", text=stop.text), outcome=stop)
 
-    # The report that ended the generation leads, unless it is an echo. Clocks only order the rest.
+    # The report that ended the generation leads, unless it is secondary. Clocks only order the rest.
     reports = [state.cause.failure, *sorted(filter(None, (j.failure for j in joins)), key=lambda f: f.time)]
     failures = [failure for failure in reports if failure and failure.generation == state.generation]
     first = min(failures, key=lambda failure: failure.secondary, default=None)
@@ -252,7 +257,7 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
         return replace(state, cause=Cause(kind="lost", text=text, nodes=lost))
     if first is None or (first.secondary and state.cause.kind != "failure"):
         return state
-    if first.secondary and (left := [name for name in state.seats if name not in here]):
+    if first.secondary and (left := [name for name in state.last_members if name not in here]):
         return replace(state, cause=leave(left))  # the signal reached its workers before its agent
     state = replace(state, cause=Cause(kind="failure", text=str(first), failure=first), failures=state.failures + 1)
     if state.failures <= state.policy.max_restarts:

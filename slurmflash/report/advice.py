@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from slurmflash.report.history import Attempt, History
+from slurmflash.report.history import Attempt, RunHistory
 from slurmflash.report.incidents import FAULTS, Incident
 
 _COMMITS_APART = 2  # persists closer than this many commit times would hold up `save`
@@ -21,7 +21,7 @@ class Interval:
 
 
 def intervals(
-    history: History, attempts: Sequence[Attempt], incidents: Sequence[Incident], worked: float
+    history: RunHistory, attempts: Sequence[Attempt], incidents: Sequence[Incident], worked: float
 ) -> list[Interval]:
     """`worked` is the time in which steps were taken."""
     faults = [incident for incident in incidents if incident.kind in FAULTS and incident.kind != "excluded"]

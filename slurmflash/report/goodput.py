@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from slurmflash.rendezvous.records import Phase
-from slurmflash.report.history import Attempt, Launch, active_at
+from slurmflash.report.history import Attempt, LaunchHistory, active_at
 
 USES = {
     "training": "steps that were kept",
     "queue": "between jobs, or waiting for nodes",
-    "startup": "meeting, node checks, imports and the script's own set-up",
+    "startup": "rendezvous, node checks, imports and the script's own set-up",
     "detection": "from the last step until a fault was acted on",
     "restore": "loading the checkpoint",
     "redone": "steps that were lost, and taken again",
@@ -31,8 +31,8 @@ class Span:
     blame: int | None = None  # the attempt whose end this is a cost of
 
 
-class Ledger:
-    def __init__(self, launches: list[Launch], *, running: bool) -> None:
+class TimeBreakdown:
+    def __init__(self, launches: list[LaunchHistory], *, running: bool) -> None:
         self.spans: list[Span] = []
         self.seconds = dict.fromkeys(USES, 0.0)
         attempts = [attempt for launch in launches for attempt in launch.attempts]

@@ -78,7 +78,7 @@ class Attempt:
 
 
 @dataclass
-class Launch:
+class LaunchHistory:
     """One job, or one allocation of a job that requeues."""
 
     states: list[Event]
@@ -106,7 +106,7 @@ class Note:
     count: int = 0
 
 
-class History:
+class RunHistory:
     def __init__(self) -> None:
         self.events = 0
         self.nodes: set[str] = set()  # that have written events
@@ -160,20 +160,20 @@ class History:
         if kind in _NOTABLE:
             self._note(event)
 
-    def launches(self) -> list[Launch]:
+    def launches(self) -> list[LaunchHistory]:
         """In order, each with its attempts."""
         if not self._lives:
             return []
-        launches: list[Launch] = []
+        launches: list[LaunchHistory] = []
         for _, state in sorted(self._states.items()):
             before = launches[-1] if launches else None
             if not before or before.closed or before.states[-1].launch != state.launch:
-                launches.append(Launch([], began=state.time))
+                launches.append(LaunchHistory([], began=state.time))
             launches[-1].states.append(state)
             if state.phase is Phase.RUNNING and state.attempt >= 0:
                 attempt = self._attempt(state.attempt)
                 attempt.began = min(attempt.began, state.time)
-        launches = launches or [Launch([], began=min(first for first, _ in self._lives.values()))]
+        launches = launches or [LaunchHistory([], began=min(first for first, _ in self._lives.values()))]
         self._bound(launches)
         starts = [launch.began for launch in launches]
         for _, attempt in sorted(self._attempts.items()):
@@ -187,7 +187,7 @@ class History:
     def _attempt(self, number: int) -> Attempt:
         return self._attempts.get(number) or self._attempts.setdefault(number, Attempt(number))
 
-    def _bound(self, launches: list[Launch]) -> None:
+    def _bound(self, launches: list[LaunchHistory]) -> None:
         """A launch lasts from its command to its last event, but for those of a node that missed its close."""
         starts = [launch.began for launch in launches]
         ends = [launch.states[-1].time if launch.states else launch.began for launch in launches]
@@ -247,7 +247,7 @@ def _restore(attempt: Attempt, event: Event) -> None:
     attempt.sources.add(event.source)
 
 
-def _share_states(launch: Launch) -> None:
+def _share_states(launch: LaunchHistory) -> None:
     """The state that starts an attempt also says why the one before it ended, so both get it."""
     attempts = {attempt.number: attempt for attempt in launch.attempts}
     for attempt in launch.attempts:

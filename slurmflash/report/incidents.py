@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from slurmflash.errors import Status
 from slurmflash.rendezvous.records import Cause, Phase
 from slurmflash.report.goodput import Span
-from slurmflash.report.history import Attempt, Launch
+from slurmflash.report.history import Attempt, LaunchHistory
 from slurmflash.report.reading import Event
 
 FAULTS = ("failure", "hang", "lost", "excluded", "died")
@@ -33,7 +33,7 @@ class Incident:
         return sum(self.cost.values())
 
 
-def find(launches: list[Launch], spans: list[Span], requeues: list[Event], *, alive: bool) -> list[Incident]:
+def find(launches: list[LaunchHistory], spans: list[Span], requeues: list[Event], *, alive: bool) -> list[Incident]:
     """`alive`: the last launch has not ended, and its agents are heard."""
     costs: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for span in spans:
@@ -67,11 +67,11 @@ def find(launches: list[Launch], spans: list[Span], requeues: list[Event], *, al
     return found
 
 
-def _failed(launch: Launch) -> bool:
+def _failed(launch: LaunchHistory) -> bool:
     return bool(launch.closed and launch.closed.outcome and launch.closed.outcome.status == Status.FAILED)
 
 
-def _describe(attempt: Attempt, cause: Cause, launch: Launch) -> Incident:
+def _describe(attempt: Attempt, cause: Cause, launch: LaunchHistory) -> Incident:
     endings = [state.time for state in attempt.states if state.phase is not Phase.RUNNING]
     time = endings[0] if endings else attempt.dismissed or attempt.began
     incident = Incident(cause.kind, time, attempt.number, cause.text, cause.nodes, step=attempt.step)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import jinja2
 
-from slurmflash.report import terminal, words
+from slurmflash.report import formatting, terminal
 from slurmflash.report.goodput import USES, Span
 from slurmflash.report.summary import Summary
 
@@ -21,17 +21,17 @@ def render(summary: Summary) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("slurmflash.report", "."),
         autoescape=True,
-        finalize=lambda value: "\n".join(words.plain_lines(value)) if type(value) is str else value,
+        finalize=lambda value: "\n".join(formatting.plain_lines(value)) if type(value) is str else value,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     wall = summary.wall or 1
     environment.filters |= {
-        "duration": words.duration,
-        "moment": words.moment,
-        "hosts": words.host_list,
-        "count": words.count,
+        "duration": formatting.duration,
+        "moment": formatting.moment,
+        "hosts": formatting.host_list,
+        "count": formatting.count,
         "outcome": terminal.outcome,
         "advice": terminal.advice,
         "at": lambda when: f"{min(max((when - summary.began) / wall, 0), 1):.3%}",
@@ -39,7 +39,7 @@ def render(summary: Summary) -> str:
     }
     return environment.get_template("page.html").render(
         report=summary,
-        facts=terminal.facts(replace(summary.status, missing=[], goodput=None, last_failure=None), words.moment),
+        facts=terminal.facts(replace(summary.status, missing=[], goodput=None, last_failure=None), formatting.moment),
         mood=terminal.MOODS[summary.status.state],
         uses=USES,
         spans=_drawn(summary),

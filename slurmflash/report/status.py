@@ -8,11 +8,11 @@ from slurmflash.rendezvous.driver import newest_state, standing_by
 from slurmflash.rendezvous.records import BEATS, Phase, Policy, State
 from slurmflash.rendezvous.rules import natural
 from slurmflash.report import incidents
-from slurmflash.report.goodput import Ledger
-from slurmflash.report.history import History, Launch, active_at
+from slurmflash.report.formatting import host_list, moment
+from slurmflash.report.goodput import TimeBreakdown
+from slurmflash.report.history import LaunchHistory, RunHistory, active_at
 from slurmflash.report.incidents import FAULTS, Incident
 from slurmflash.report.reading import Reader
-from slurmflash.report.words import host_list, moment
 from slurmflash.store import Store
 
 _ENDINGS: dict[int, str] = {Status.FINISHED: "finished", Status.STOPPED: "stopped"}
@@ -49,14 +49,14 @@ class Standing:
     missing: list[str] = field(default_factory=list)
 
 
-class Run:
+class RunReader:
     """A run's records. Each `look` reads only what is new."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.history = History()
-        self.launches: list[Launch] = []
-        self.ledger = Ledger([], running=False)
+        self.history = RunHistory()
+        self.launches: list[LaunchHistory] = []
+        self.breakdown = TimeBreakdown([], running=False)
         self.incidents: list[Incident] = []
         self._reader = Reader(store)
 
@@ -68,12 +68,12 @@ class Run:
         for writer, event in self._reader.read():
             self.history.add(writer, event)
         self.launches = self.history.launches()
-        self.ledger = Ledger(self.launches, running=not silence)
-        self.incidents = incidents.find(self.launches, self.ledger.spans, self.history.requeues, alive=not silence)
+        self.breakdown = TimeBreakdown(self.launches, running=not silence)
+        self.incidents = incidents.find(self.launches, self.breakdown.spans, self.history.requeues, alive=not silence)
         standing = Standing(self.store.root, *self._verdict(state, silence), missing=self._missing(state))
         if state:
             standing.attempt = state.attempt if state.attempt >= 0 else None
-            standing.nodes, standing.excluded = [*state.seats], state.barred
+            standing.nodes, standing.excluded = [*state.last_members], state.barred
             standing.spares = self._spares(state) if state.training and not silence else []
         self._add_progress(standing)
         return standing
@@ -130,7 +130,9 @@ class Run:
 
     def _spares(self, state: State) -> list[str]:
         names = set(standing_by(self.store, state).values())
-        return sorted((names | {spare.name for spare in state.spares}) - {*state.seats, *state.barred}, key=natural)
+        return sorted(
+            (names | {spare.name for spare in state.spares}) - {*state.last_members, *state.barred}, key=natural
+        )
 
     def _add_progress(self, standing: Standing) -> None:
         for attempt in [attempt for launch in self.launches for attempt in launch.attempts]:
@@ -145,15 +147,15 @@ class Run:
             if commit.time > (standing.step_time or 0) and commit.step > (standing.step or 0):  # the fresher news
                 standing.step, standing.step_time = commit.step, commit.time
                 standing.memory = Checkpoint(commit.step, commit.time)
-        if wall := sum(self.ledger.seconds.values()):
-            standing.goodput = self.ledger.seconds["training"] / wall
+        if wall := sum(self.breakdown.seconds.values()):
+            standing.goodput = self.breakdown.seconds["training"] / wall
         faults = [incident for incident in self.incidents if incident.kind in FAULTS]
         standing.faults, standing.last_failure = len(faults), faults[-1] if faults else None
 
     def _missing(self, state: State | None) -> list[str]:
         gaps = sorted(self._reader.gaps.values())
         expected = {name for launch in self.launches for attempt in launch.attempts for name in attempt.members}
-        if silent := (expected | set(state.seats if state else ())) - self.history.nodes:
+        if silent := (expected | set(state.last_members if state else ())) - self.history.nodes:
             gaps.append(f"there are no events from {host_list(silent)}")
         if not state:
             gaps.append("rdzv/log has no record that can be read")

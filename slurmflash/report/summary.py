@@ -13,7 +13,7 @@ from slurmflash.report.goodput import Span
 from slurmflash.report.history import Note
 from slurmflash.report.incidents import FAULTS, Incident
 from slurmflash.report.reading import Event
-from slurmflash.report.status import Run, Standing
+from slurmflash.report.status import RunReader, Standing
 from slurmflash.report.timeline import Row
 from slurmflash.store import Store, open_store
 
@@ -22,7 +22,7 @@ _TAIL_BYTES, _TAIL_LINES = 8192, 30
 
 
 @dataclass
-class Check:
+class CheckSummary:
     time: float
     seconds: float
     passed: bool
@@ -43,7 +43,7 @@ class Summary:
     events: int
     incidents: list[Incident]  # faults
     changes: list[Incident]  # planned stops and resizes
-    checks: list[Check]
+    checks: list[CheckSummary]
     intervals: list[Interval]
     warnings: list[Note]
     missing: list[str]
@@ -52,27 +52,27 @@ class Summary:
 
 
 def summarize(store: Store) -> Summary:
-    run = Run(store)
-    standing, ledger, history = run.look(), run.ledger, run.history
+    run = RunReader(store)
+    standing, breakdown, history = run.look(), run.breakdown, run.history
     attempts = [attempt for launch in run.launches for attempt in launch.attempts]
     faults = [incident for incident in run.incidents if incident.kind in FAULTS]
     with ThreadPoolExecutor(16) as threads:
         missing = [*standing.missing, *filter(None, threads.map(lambda it: _add_tail(store, it), faults[-_TAILS:]))]
-    if attempts and not ledger.sees_steps:
+    if attempts and not breakdown.sees_steps:
         missing.append("no optimizer step or save was seen, so all of the workers' time counts as training")
-    elif not ledger.sees_saves and len(attempts) > 1:
+    elif not breakdown.sees_saves and len(attempts) > 1:
         missing.append("the script does not save through slurmflash, so restores and redone steps cannot be seen")
     if history.unnoted:
         missing.append(f"{history.unnoted.total():,} more warnings are only in the event log")
     checks = sorted(history.checks, key=lambda event: event.time)
     widest = max(reversed(checks), key=lambda event: len(event.verdict.nodes) if event.verdict else 0, default=None)
-    worked = sum(ledger.seconds[use] for use in ("training", "redone", "stalls"))
+    worked = sum(breakdown.seconds[use] for use in ("training", "redone", "stalls"))
     return Summary(
         status=standing,
         began=run.launches[0].began if run.launches else 0,
-        wall=sum(ledger.seconds.values()),
+        wall=sum(breakdown.seconds.values()),
         goodput=standing.goodput,
-        seconds=ledger.seconds,
+        seconds=breakdown.seconds,
         launches=[launch.began for launch in run.launches],
         attempts=len(attempts),
         events=history.events,
@@ -82,17 +82,17 @@ def summarize(store: Store) -> Summary:
         intervals=advice.intervals(history, attempts, faults, worked),
         warnings=sorted(history.notes.values(), key=lambda note: note.first),
         missing=missing,
-        spans=ledger.spans,
+        spans=breakdown.spans,
         timeline=timeline.rows(run.launches, faults),
     )
 
 
-def _check(event: Event, *, whole: bool) -> Check:
+def _check(event: Event, *, whole: bool) -> CheckSummary:
     verdict = event.verdict
     assert verdict
     findings = {name: f"{it.verdict}: {it.reason}" for name, it in verdict.nodes.items() if it.verdict != "ok"}
     table = output.table(verdict) if whole else ""
-    return Check(event.time, event.seconds, verdict.passed, output.summary(verdict), findings, table)
+    return CheckSummary(event.time, event.seconds, verdict.passed, output.summary(verdict), findings, table)
 
 
 def _add_tail(store: Store, incident: Incident) -> str:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from slurmflash.report.advice import Interval
+from slurmflash.report.formatting import ago, coloured, count, duration, host_list, moment, plain, plain_lines
 from slurmflash.report.goodput import USES
 from slurmflash.report.incidents import Incident
 from slurmflash.report.status import Standing
 from slurmflash.report.summary import Summary
-from slurmflash.report.words import ago, coloured, count, duration, host_list, moment, plain, plain_lines
 
 MOODS = {"running": "good", "finished": "good", "waiting": "fair", "stopped": "fair", "failed": "bad", "dead": "bad"}
 _SHOWN = 10  # of each list, the newest

@@ -1,11 +1,11 @@
-"""What each node did, and when. Nodes with the same story share a row, so a thousand stay readable. Pure."""
+"""What each node did, and when. Nodes with the same history share a row, so a thousand stay readable. Pure."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 from itertools import pairwise
 
 from slurmflash.rendezvous.rules import natural
-from slurmflash.report.history import Launch
+from slurmflash.report.history import LaunchHistory
 from slurmflash.report.incidents import Incident
 
 _LARGE = 8
@@ -18,7 +18,7 @@ class Row:
     incidents: list[int]  # their places in the report's list
 
 
-def rows(launches: list[Launch], incidents: list[Incident]) -> list[Row]:
+def rows(launches: list[LaunchHistory], incidents: list[Incident]) -> list[Row]:
     """Large groups come first, and then the nodes with the most incidents."""
     roles: dict[str, list[tuple[str, float, float]]] = defaultdict(list)
     for launch in launches:
@@ -37,5 +37,5 @@ def rows(launches: list[Launch], incidents: list[Incident]) -> list[Row]:
     alike = defaultdict(list)
     for name in sorted({*roles, *blamed}, key=natural):
         alike[tuple(roles[name]), tuple(blamed[name])].append(name)
-    found = [Row(names, [*story], [*places]) for (story, places), names in alike.items()]
+    found = [Row(names, [*history], [*places]) for (history, places), names in alike.items()]
     return sorted(found, key=lambda row: (len(row.nodes) < _LARGE, -len(row.incidents), -len(row.nodes)))

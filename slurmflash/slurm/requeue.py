@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from msgspec.structs import replace
 
-from slurmflash.config.slurm import Slurm as Settings
+from slurmflash.config.slurm import SlurmSettings as Settings
 from slurmflash.slurm.commands import JobInfo
 from slurmflash.store.records import Record
 

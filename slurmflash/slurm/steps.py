@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from slurmflash.bundled import module_command
-from slurmflash.config.slurm import Slurm as Settings
+from slurmflash.config.slurm import SlurmSettings as Settings
 from slurmflash.errors import UsageError
 from slurmflash.slurm.allocation import Allocation
 from slurmflash.slurm.commands import Slurm, SlurmError

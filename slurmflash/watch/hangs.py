@@ -13,12 +13,12 @@ from msgspec.structs import replace
 
 from slurmflash.config.watch import Hang
 from slurmflash.errors import NewerFormatError, StoreError
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.driver import impatient
 from slurmflash.rendezvous.records import Cause, Failure, Phase
 from slurmflash.store.records import encode, printable
 from slurmflash.watch import diagnosis, survey
-from slurmflash.watch.post import Post
+from slurmflash.watch.context import WatchContext
 from slurmflash.watch.records import Answer, Rank
 
 _ANSWERS_S = 15
@@ -27,21 +27,21 @@ _OVERDUE_S = 0.5  # one request that times out is no stall of the store, and mus
 
 
 class HangWatcher:
-    def __init__(self, post: Post, settings: Hang) -> None:
-        self._post = post
-        self._store = impatient(post.store, _OVERDUE_S)
+    def __init__(self, context: WatchContext, settings: Hang) -> None:
+        self._context = context
+        self._store = impatient(context.store, _OVERDUE_S)
         self._settings = settings
-        self._judges = post.state.members[0] == post.me
-        self._tick = post.state.policy.tick
+        self._judges = context.state.members[0] == context.me
+        self._tick = context.state.policy.tick
         self._look_after = min(filter(None, [settings.timeout, settings.start_timeout, settings.look_after]))
         self._answered = ""
         self._surveyed = -math.inf  # when
         self._pause = self._look_after  # until the first node asks again
         self._warned_at = -1  # the job's number of steps
-        self._verdict: tuple[Wish, list[int]] | None = None
+        self._verdict: tuple[StopRequest, list[int]] | None = None
 
     @property
-    def wish(self) -> Wish | None:
+    def stop_request(self) -> StopRequest | None:
         """It lapses if the workers move on before it is granted, as they may while the store is away."""
         verdict = self._verdict
         return verdict[0] if verdict and verdict[1] == self._beats() else None
@@ -49,10 +49,10 @@ class HangWatcher:
     def run(self) -> None:
         while True:
             began = time.monotonic()
-            if self._post.ended.wait(self._tick):
+            if self._context.ended.wait(self._tick):
                 return
             try:
-                token = survey.asked(self._store, self._post.state.generation)
+                token = survey.asked(self._store, self._context.state.generation)
                 # Storage that was away, or a job that was suspended, has held up the workers as it did us.
                 if time.monotonic() - began > self._tick + _STALL_S:
                     self._forget()
@@ -62,33 +62,33 @@ class HangWatcher:
 
     def _forget(self) -> None:
         self._verdict = None
-        for probe in self._post.probes:
+        for probe in self._context.probes:
             probe.forget()
 
     def _beats(self) -> list[int]:
-        return [probe.read().beats for probe in self._post.probes]
+        return [probe.read().beats for probe in self._context.probes]
 
     def _round(self, token: str) -> None:
-        post = self._post
-        ranks = [probe.glance() for probe in post.probes]
+        context = self._context
+        ranks = [probe.glance() for probe in context.probes]
         if token in ("", self._answered):
             if not self._should_ask(ranks):
                 return
-            token = survey.ask(self._store, post.state.generation)
+            token = survey.ask(self._store, context.state.generation)
         beats = self._beats()
-        with ThreadPoolExecutor(len(post.probes), "stacks") as pool:
-            found = list(pool.map(lambda probe: probe.examine(), post.probes))
-        ranks = [replace(probe.glance(), **fields) for probe, fields in zip(post.probes, found, strict=True)]
-        survey.answer(self._store, token, post.me.name, ranks)
+        with ThreadPoolExecutor(len(context.probes), "stacks") as pool:
+            found = list(pool.map(lambda probe: probe.examine(), context.probes))
+        ranks = [replace(probe.glance(), **fields) for probe, fields in zip(context.probes, found, strict=True)]
+        survey.answer(self._store, token, context.me.name, ranks)
         self._answered, self._pause = token, self._look_after
-        if self._judges and (answers := survey.gather(self._store, post.state, token, _ANSWERS_S)):
-            if not answers.silent and post.state.phase is Phase.RUNNING and not post.ended.is_set():
+        if self._judges and (answers := survey.gather(self._store, context.state, token, _ANSWERS_S)):
+            if not answers.silent and context.state.phase is Phase.RUNNING and not context.ended.is_set():
                 self._judge(answers.ranks, beats)
-            survey.tidy(self._store, post.state.generation)
+            survey.tidy(self._store, context.state.generation)
         self._surveyed = time.monotonic()
 
     def _should_ask(self, ranks: list[Rank]) -> bool:
-        if self._post.state.phase is not Phase.RUNNING or self.wish:  # parked workers are not hung
+        if self._context.state.phase is not Phase.RUNNING or self.stop_request:  # parked workers are not hung
             return False
         waited = time.monotonic() - self._surveyed
         if any(diagnosis.overdue(rank) and waited >= (rank.allowance or 0) / 2 for rank in ranks):
@@ -98,17 +98,17 @@ class HangWatcher:
         return self._judges and waited >= self._pause and diagnosis.quiet_for(ranks) >= self._look_after
 
     def _judge(self, ranks: list[Rank], beats: list[int]) -> None:
-        post, state = self._post, self._post.state
+        context, state = self._context, self._context.state
         left = diagnosis.time_left(ranks, self._settings)
         self._pause = min(left, self._look_after)
-        if self.wish or all(rank.state == "exited" for rank in ranks):
+        if self.stop_request or all(rank.state == "exited" for rank in ranks):
             return
         headline, details = diagnosis.headline(ranks), diagnosis.describe(ranks)
         odd, _ = diagnosis.odd_ones(ranks)
         fields = {"attempt": state.attempt, "ranks": [rank.rank for rank in odd], "nodes": [rank.node for rank in odd]}
         if left <= 0 and beats == self._beats():
             self._store.put(key := f"watch/hang-{state.attempt}.json", encode(Answer(ranks=tuple(ranks))))
-            post.emit("hang", f"the job hangs: {headline}\n{details}", **fields)
+            context.emit("hang", f"the job hangs: {headline}\n{details}", **fields)
             named = (odd or ranks)[0]
             failure = Failure(
                 generation=state.generation,
@@ -117,13 +117,13 @@ class HangWatcher:
                 time=time.time(),
                 summary=f"hang: {headline}",
                 details=details,
-                log=printable(post.store.url(key)),
+                log=printable(context.store.url(key)),
             )
             cause = Cause(kind="failure", text=str(failure), failure=failure)
-            self._verdict = (Wish(generation=state.generation, cause=cause, now=True), beats)
-            post.wake()
+            self._verdict = (StopRequest(generation=state.generation, cause=cause, now=True), beats)
+            context.wake()
         elif diagnosis.quiet_for(ranks) >= self._settings.look_after:
             if self._warned_at != (steps := sum(rank.steps for rank in ranks)):
                 self._warned_at = steps
                 advice = "It may be at work, so it goes on; hang.timeout sets a limit"
-                post.emit("quiet", f"the job is quiet: {headline}. {advice}\n{details}", **fields)
+                context.emit("quiet", f"the job is quiet: {headline}. {advice}\n{details}", **fields)

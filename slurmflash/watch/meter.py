@@ -16,10 +16,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.hooks import unserializable_hook
 
 from slurmflash.progress import REPLICAS, STEPS, Board
-from slurmflash.watch.stopwatch import Clock, Stopwatch
+from slurmflash.watch.stopwatch import HostClock, Stopwatch
 
 
-class DeviceClock(Clock):
+class DeviceClock(HostClock):
     """Marks are events on the current stream, as the host runs ahead of the device and does not see it wait."""
 
     def __init__(self, device: torch.device) -> None:

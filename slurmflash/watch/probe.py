@@ -28,7 +28,7 @@ _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 Condition = Literal["running", "stopped", "exited", "unwatched"]
 
 
-class Probe:
+class WorkerProbe:
     def __init__(self, rank: int, node: str, child: Child, board: Path, log: str, log_url: str) -> None:
         self.rank = rank
         self._node = node

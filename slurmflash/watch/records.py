@@ -3,7 +3,7 @@
 ask                         the generation and token of the newest request for stacks
 answers/<token>/<node>      an `Answer` to it
 hang-<attempt>.json         an `Answer` of all nodes, for which the workers were restarted
-pace/<node>                 a `Pace`
+pace/<node>                 a `StepPace`
 swaps/<generation>.json     a `Swap`. Write-once, so that a generation loses at most one straggler
 """
 
@@ -62,7 +62,7 @@ class Vote(Struct, frozen=True, kw_only=True):
     reason: str
 
 
-class Pace(Record, frozen=True, kw_only=True):
+class StepPace(Record, frozen=True, kw_only=True):
     generation: int
     timings: tuple[Timing, ...]
     votes: dict[str, Vote] = {}  # noqa: RUF012 (msgspec copies it). Against nodes, by name

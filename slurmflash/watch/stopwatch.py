@@ -17,7 +17,7 @@ _MOST_OPTIMIZERS = 100_000
 _MOST_UNFINISHED = 16
 
 
-class Clock:
+class HostClock:
     """The host's. A mark of None means that the step cannot be timed."""
 
     def mark(self) -> Any:
@@ -32,7 +32,7 @@ class Clock:
 
 class Stopwatch:
     def __init__(self, board: Board) -> None:
-        self.clock = Clock()
+        self.clock = HostClock()
         self._board = board
         self._thread = get_ident()  # the one that trains
         self._stepped: set[int] = set()  # the optimizers, in this step

@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
 from slurmflash.config.watch import Straggler
-from slurmflash.watch.records import Pace, Timing, Vote
+from slurmflash.watch.records import StepPace, Timing, Vote
 
 _LEAST_COST = 0.1
 _REACH = 2
@@ -69,7 +69,7 @@ def vote(own: Sequence[Timing], suspects: Sequence[Timing], ratio: float) -> Vot
     return max((found for found in votes if found and found.ratio >= ratio), key=lambda v: v.ratio, default=None)
 
 
-def verdict(name: str, jurors: Sequence[str], paces: Mapping[str, Pace]) -> tuple[Vote, int] | None:
+def verdict(name: str, jurors: Sequence[str], paces: Mapping[str, StepPace]) -> tuple[Vote, int] | None:
     """The middle vote against a node and the number of votes, if they are a majority."""
     votes = [paces[juror].votes[name] for juror in jurors if juror in paces and name in paces[juror].votes]
     if 2 * len(votes) <= len(jurors):

@@ -102,7 +102,7 @@ class Synthetic:
             outcome=Outcome(**self.outcome),
             attempt=self.attempt,
             members=tuple(Member(name=name, incarnation="0") for name in self.members),
-            seats=tuple(self.members),
+            last_members=tuple(self.members),
         )
         open_store(str(self.folder)).put(log_key(self.seq), encode(state))
         return self.folder

@@ -5,7 +5,7 @@ import re
 import threading
 from unittest import mock
 
-from slurmflash.agent.crew import Crew
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.proc.command import Command
 from slurmflash.proc.output import Sink
 from slurmflash.proc.spawner import Child
@@ -30,8 +30,10 @@ def test_a_log_whose_end_cannot_be_written_is_warned_of():
     spawner, console = mock.Mock(**{"spawn.return_value": Child(0, read)}), mock.Mock()
     logs = mock.Mock(**{"path.return_value": "rank-0.log", "url.return_value": "rank-0.log"})
     logs.sink.return_value = Sink(lambda: os.open("/dev/full", os.O_WRONLY))
-    crew = Crew(spawner, mock.Mock(), "node", Command(kind="script", target="x"), [{"RANK": "0"}], None, logs, console)
+    group = WorkerGroup(
+        spawner, mock.Mock(), "node", Command(kind="script", target="x"), [{"RANK": "0"}], None, logs, console
+    )
     os.write(write, b"last words")
     os.close(write)
-    crew.drain(60)
+    group.drain(60)
     console.emit.assert_called_once_with("warning", "rank-0.log lacks its last 10 bytes: its disk is slow or full")

@@ -7,7 +7,7 @@ from slurmflash.agent.core import AgentCore
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous.core import Participant
 from slurmflash.rendezvous.records import Failure, Phase
-from slurmflash.rendezvous.requests import Call, Clock, Ping, Ring, Try
+from slurmflash.rendezvous.requests import Call, Clock, Notify, Ping, Try
 
 SAVE_S, PING_S = 2.0, 0.5
 NO_REPLY = StoreError("no reply")
@@ -57,7 +57,7 @@ class Process:
                 elif kind is Ping:
                     answer = world.ping(self, request.member)
                     return self.later(PING_S if answer is None else 0.001, self._advance, answer)
-                elif kind is Ring:
+                elif kind is Notify:
                     world.ring(self, request.members)
                 else:
                     world.warn(self, request.text)
@@ -262,7 +262,7 @@ class Agent(Process):
     def _carry_out(self, action):
         world, workers = self.world, self.workers
         match action:
-            case messages.Announce(state):
+            case messages.AnnounceState(state):
                 self.state = state
                 world.adopted(self, state)
             case messages.EnterGeneration(state):

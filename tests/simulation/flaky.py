@@ -27,8 +27,8 @@ def replace_a_node(seed, size, kind, share=0.05, dead_after=30):
         head = world.head
         if not head or head.phase is not Phase.RUNNING:
             return False
-        seated = all(world.agents[member.id].alive for member in head.members)
-        return seated and all(agent.state and agent.state.seq == head.seq for agent in world.living())
+        placed = all(world.agents[member.id].alive for member in head.members)
+        return placed and all(agent.state and agent.state.seq == head.seq for agent in world.living())
 
     with sharing_records():
         world.until(trains, "the first generation", 60)

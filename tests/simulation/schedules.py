@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from simulation.world import LAUNCH, World, sharing_records
 from slurmflash.errors import Status
 from slurmflash.rendezvous import control, rules
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.records import BEATS, LOG, MARKS, Cause, Launch, Phase, Policy, log_key
 
 DEAD_AFTER = 5
@@ -17,7 +17,7 @@ NOISE |= {"refused request": 0.05, "request that times out": 0.05}
 CUT_SHORT = b'{"format":1,"se'
 FAULTS = [
     *("power_loss", "crash", "freeze", "cut", "lose_store", "outage", "fail", "crash_loop", "leave", "arrive"),
-    *("scale", "drain", "bar", "stop", "twin", "rival", "requeue", "litter", "truncate"),
+    *("scale", "drain", "bar", "stop", "twin", "rival", "requeue", "garbage", "truncate"),
 ]
 
 
@@ -134,16 +134,18 @@ class Schedule:
     def bar(self, agent):
         if agent.workers:
             cause, now = Cause(kind="resize", text=f"{agent.name} is slow"), self.random.random() < 0.5
-            agent.ask(Wish(generation=agent.workers.generation, cause=cause, now=now, barred={agent.name: "slow"}))
+            agent.ask(
+                StopRequest(generation=agent.workers.generation, cause=cause, now=now, barred={agent.name: "slow"})
+            )
 
     def stop(self, _):
         self.stopped = True
         self.world.ask(control.stop)
 
     def twin(self, agent):
-        seated = self.world.head and agent.me in self.world.head.members
+        placed = self.world.head and agent.me in self.world.head.members
         twin = self.start(agent.name, host=f"other{len(self.world.agents)}")
-        if not seated:  # then either may get the seat
+        if not placed:  # then either may get the seat
             agent.troubled = twin.troubled = True
 
     def rival(self, _):
@@ -160,7 +162,7 @@ class Schedule:
         for name in self.names:
             self.start(name)
 
-    def litter(self, agent):
+    def garbage(self, agent):
         store, seq = self.world.store, self.world.head.seq if self.world.head else 0
         key = self.random.choice(
             [
@@ -225,7 +227,9 @@ class Schedule:
             and len(head.members) == rules.size_for(head, len(able))
             and all(world.agents[member.id].alive for member in head.members)
             and all(agent.state and agent.state.seq == head.seq for agent in living)
-            and not any(agent.local.wish and agent.local.wish.generation == head.generation for agent in living)
+            and not any(
+                agent.local.stop_request and agent.local.stop_request.generation == head.generation for agent in living
+            )
             and world.checkpoints.has_saved(head)
         )
 

@@ -12,7 +12,7 @@
 
 from simulation.world import World
 from slurmflash.rendezvous import control
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.records import Cause, Launch, Policy
 
 
@@ -71,7 +71,7 @@ def _do(world, verb, words):
         case "bar":
             cause = Cause(kind="resize", text=f"{words[0]} is barred")
             barred, slow = {words[0]: " ".join(words[2:])}, words[:1] if words[1] == "slow" else ()
-            agent().ask(Wish(generation=agent().workers.generation, cause=cause, barred=barred, slow=slow))
+            agent().ask(StopRequest(generation=agent().workers.generation, cause=cause, barred=barred, slow=slow))
         case "stop":
             world.ask(control.stop)
         case "finish":

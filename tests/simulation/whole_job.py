@@ -136,7 +136,7 @@ class CheckpointServer:
         self._flushing = True
         self._cluster.flush(self._node.name, self._world, ended)
         state = self._agent.state
-        if not any(map(state.member, state.seats)):  # a spare may never have heard of the last save
+        if not any(map(state.member, state.last_members)):  # a spare may never have heard of the last save
             self._cluster._said_lost = True
 
     def close(self, *, keep_slots):
@@ -144,7 +144,7 @@ class CheckpointServer:
         self._node.alive = False
         cluster.fired["exit"] += 1
         if state and state.phase is Phase.CLOSED and state.outcome.status == Status.FINISHED:
-            known = any(cluster.nodes[name].agent.me in state.members for name in state.seats)
+            known = any(cluster.nodes[name].agent.me in state.members for name in state.last_members)
             cluster.require(cluster.committed >= cluster.saved or not known, "finished without its last save")
         if state and not keep_slots and not agent.local.leaving:
             whole = cluster.whole([cluster.nodes[member.name] for member in state.members])
@@ -157,7 +157,7 @@ class WholeJob(schedules.Schedule):
     """Two agents of one name, and two jobs, would share a node's memory here, so those faults are left out."""
 
     faults = (
-        *(fault for fault in schedules.FAULTS if fault not in ("twin", "rival", "truncate", "litter", "crash_loop")),
+        *(fault for fault in schedules.FAULTS if fault not in ("twin", "rival", "truncate", "garbage", "crash_loop")),
         *("storage_hangs", "signal_all", "finish"),
     )
     recovery_s = 200  # a request between nodes that was lost is waited for, up to ckpt.saver_timeout

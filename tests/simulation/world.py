@@ -129,7 +129,7 @@ class World:
         """As `slurmflash scale` and `stop` do."""
 
         def steps():
-            records = log.Log()
+            records = log.StateLog()
             with contextlib.suppress(SlurmflashError):
                 while (state := (yield from records.look())) and not state.outcome:
                     here = {member.name for member in (*state.members, *state.spares)}

@@ -102,10 +102,10 @@ class Subject:
         return expand_hosts(self.job.field("NodeList"))
 
     def spares(self, state):
-        return sorted(set(self.allocated()) - {*state.seats, *state.barred})
+        return sorted(set(self.allocated()) - {*state.last_members, *state.barred})
 
     def _pick(self, state, but=()):
-        return self.random.choice([name for name in state.seats if name not in but])
+        return self.random.choice([name for name in state.last_members if name not in but])
 
     def _signal(self, state, name, incident):
         node = self._pick(state)
@@ -128,7 +128,7 @@ class Subject:
 
     def agent(self, state):
         # In turns, as an agent that keeps crashing is given up for good.
-        node = min((name for name in state.seats if name != self.protected), key=self._agent_kills.__getitem__)
+        node = min((name for name in state.last_members if name != self.protected), key=self._agent_kills.__getitem__)
         self._agent_kills[node] += 1
         self.on(node, f"kill -KILL {self.job.agent_pid(node)}")
         return "lost", node
@@ -161,7 +161,7 @@ class Subject:
 
     def cut(self, state):
         self.cluster.cut(node := self._pick(state, but=[self.protected, _LAST_MONITOR]))
-        self.wait_for(lambda: node not in self.state.seats or self.state.outcome, f"{node} to be given up")
+        self.wait_for(lambda: node not in self.state.last_members or self.state.outcome, f"{node} to be given up")
         self.wait_for(lambda: "down" in self.cluster.states()[node], f"Slurm to miss {node}")
         self.cluster.mend(node)
 

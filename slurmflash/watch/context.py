@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 from slurmflash.events import Emit
 from slurmflash.rendezvous.records import Member, State
 from slurmflash.store import Store
-from slurmflash.watch.probe import Probe
+from slurmflash.watch.probe import WorkerProbe
 
 
 @dataclass
-class Post:
+class WatchContext:
     me: Member
     state: State  # kept up to date by the agent
-    probes: Sequence[Probe]
+    probes: Sequence[WorkerProbe]
     store: Store
     emit: Emit
-    wake: Callable[[], None]  # tells the agent that there is a wish
+    wake: Callable[[], None]  # tells the agent that there is a stop request
     ended: threading.Event = field(default_factory=threading.Event)

@@ -5,25 +5,25 @@ import threading
 from pathlib import Path
 
 from slurmflash import progress, watch
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.proc import ATTACH
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.records import Phase, State
+from slurmflash.watch.context import WatchContext
 from slurmflash.watch.hangs import HangWatcher
-from slurmflash.watch.post import Post
-from slurmflash.watch.probe import Probe
+from slurmflash.watch.probe import WorkerProbe
 from slurmflash.watch.stragglers import StragglerWatcher
 
 
-class Watch(Duty):
+class Watch(Plugin):
     def __init__(self, job: Job, node: Node) -> None:
         self._job = job
         self._node = node
-        self._crew: Crew | None = None
-        self._watchers: tuple[Post, HangWatcher, StragglerWatcher] | None = None
+        self._group: WorkerGroup | None = None
+        self._watchers: tuple[WatchContext, HangWatcher, StragglerWatcher] | None = None
 
     def environment(self, state: State, local_rank: int) -> dict[str, str]:
         board = self._board(local_rank)
@@ -41,19 +41,19 @@ class Watch(Duty):
         bootstrap = str(Path(watch.__file__).with_name("bootstrap"))
         return {progress.VARIABLE: str(board), "PYTHONPATH": os.pathsep.join(filter(None, [bootstrap, search]))}
 
-    def poll(self, state: State, crew: Crew | None) -> Wish | None:
-        if crew is not self._crew:
+    def poll(self, state: State, group: WorkerGroup | None) -> StopRequest | None:
+        if group is not self._group:
             self.close(state)
-            self._crew, self._watchers = crew, self._start(state, crew) if crew else None
+            self._group, self._watchers = group, self._start(state, group) if group else None
         if not self._watchers:
             return None
-        post, hangs, stragglers = self._watchers
-        if not state.training or state.generation != post.state.generation:
+        context, hangs, stragglers = self._watchers
+        if not state.training or state.generation != context.state.generation:
             self.close(state)
             return None
-        post.state = state
-        stragglers.resumable = state.checkpoints or self._node.keeper.used or self._node.keeper.asked
-        return (hangs.wish or stragglers.wish) if state.phase is Phase.RUNNING else None
+        context.state = state
+        stragglers.resumable = state.checkpoints or self._node.checkpoints.used or self._node.checkpoints.asked
+        return (hangs.stop_request or stragglers.stop_request) if state.phase is Phase.RUNNING else None
 
     def close(self, state: State | None) -> None:
         if self._watchers:
@@ -63,19 +63,19 @@ class Watch(Duty):
     def _board(self, local_rank: int) -> Path:
         return progress.board_path(self._node.home.path, local_rank)
 
-    def _start(self, state: State, crew: Crew) -> tuple[Post, HangWatcher, StragglerWatcher]:
+    def _start(self, state: State, group: WorkerGroup) -> tuple[WatchContext, HangWatcher, StragglerWatcher]:
         node, config = self._node, self._job.config
         probes = [
-            Probe(w.rank, node.me.name, w.child, self._board(local), node.logs.path(crew.attempt, w.rank), w.log)
-            for local, w in enumerate(crew.workers)
+            WorkerProbe(w.rank, node.me.name, w.child, self._board(local), node.logs.path(group.attempt, w.rank), w.log)
+            for local, w in enumerate(group.workers)
         ]
-        post = Post(node.me, state, probes, node.store, node.console.emit, node.wake)
-        hangs, stragglers = HangWatcher(post, config.hang), StragglerWatcher(post, config.straggler)
+        context = WatchContext(node.me, state, probes, node.store, node.console.emit, node.wake)
+        hangs, stragglers = HangWatcher(context, config.hang), StragglerWatcher(context, config.straggler)
         threading.Thread(target=hangs.run, name="hangs", daemon=True).start()
         if config.straggler.action != "off" and (len(state.members) > 1 or len(probes) > 1):
             threading.Thread(target=stragglers.run, name="stragglers", daemon=True).start()
-        return post, hangs, stragglers
+        return context, hangs, stragglers
 
 
-def create(job: Job, node: Node) -> Duty | None:
+def create(job: Job, node: Node) -> Plugin | None:
     return Watch(job, node) if job.config.hang.watch else None

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from slurmflash.doctor.findings import Finding
+from slurmflash.doctor.findings import Diagnosis
 from slurmflash.errors import SlurmflashError
 from slurmflash.net import address
 from slurmflash.net.client import Client
@@ -48,7 +48,7 @@ class _Host(Service):
         self._store.put(f"{self._folder}/seen/{request.number}", b"\n")
 
 
-class Meeting:
+class PeerGroup:
     def __init__(self, store: Store, folder: str, me: str, names: Sequence[str], wait: float) -> None:
         self.present: dict[str, Hello] = {}
         self._store, self._folder, self._me, self._names, self._wait = store, folder, me, names, wait
@@ -89,7 +89,7 @@ class Meeting:
         with ThreadPoolExecutor(_NEIGHBOURS) as threads:
             return dict(zip(neighbours, threads.map(call, neighbours), strict=True))
 
-    def visibility(self, peer: str, dead_after: float) -> Finding:
+    def visibility(self, peer: str, dead_after: float) -> Diagnosis:
         """The worst case: a record that this node has just looked for in vain."""
         number = self._names.index(self._me)
         self._store.get(key := f"{self._folder}/seen/{number}")
@@ -102,9 +102,9 @@ class Meeting:
         delay = time.monotonic() - began
         text = f"another node's record in run.dir {'shows after' if seen else 'stayed unseen for'} {delay:.3f} s"
         if seen and delay < dead_after / 10:
-            return Finding("ok", "visibility", text)
+            return Diagnosis("ok", "visibility", text)
         remedy = "raise rdzv.dead_after to ten times that, or move run.dir (on NFS, try lookupcache=positive)"
-        return Finding("warning" if seen else "problem", "visibility", text, remedy)
+        return Diagnosis("warning" if seen else "problem", "visibility", text, remedy)
 
     def _client(self, name: str) -> Client:
         hello = self.present[name]

@@ -1,4 +1,4 @@
-"""The job's news in words: its first line, each new state, and its last lines."""
+"""What the console says about the job: its first line, a line for each new state, and its last lines."""
 
 import textwrap
 

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Collection
 from pathlib import Path
 
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.rendezvous.records import State
 
 _QUERY = ("nvidia-smi", "--query-gpu=index,uuid,pci.bus_id", "--format=csv,noheader")
@@ -41,7 +41,7 @@ def bind(pid: int, cpus: Collection[int]) -> None:
                 os.sched_setaffinity(int(thread), cpus)
 
 
-class Numa(Duty):
+class Numa(Plugin):
     def __init__(self, job: Job, node: Node) -> None:
         self._node = node
         self._visible = ({**os.environ} | job.config.worker.env).get("CUDA_VISIBLE_DEVICES")
@@ -52,8 +52,8 @@ class Numa(Duty):
     def may_start(self, state: State) -> bool:
         return self._cpus is not None
 
-    def poll(self, state: State, crew: Crew | None) -> None:
-        children = [worker.child for worker in crew.workers] if crew else []
+    def poll(self, state: State, group: WorkerGroup | None) -> None:
+        children = [worker.child for worker in group.workers] if group else []
         running = {c.pid: cpus for c, cpus in zip(children, self._cpus or (), strict=False) if c.status is None}
         for pid, cpus in running.items():
             if pid and cpus and pid not in self._bound:
@@ -73,5 +73,5 @@ class Numa(Duty):
         self._node.wake()
 
 
-def create(job: Job, node: Node) -> Duty | None:
+def create(job: Job, node: Node) -> Plugin | None:
     return Numa(job, node) if job.config.worker.bind_numa else None

@@ -19,7 +19,7 @@ from slurmflash.store.records import printable
 
 # What a worker dies of when another one has died. torch gives these errors no types. SIGTERM counts
 # too, as Slurm sends it to the whole job.
-_ECHO = re.compile(
+_SECONDARY = re.compile(
     r"Connection (reset|closed) by (remote )?peer|Broken pipe|gloo/transport|connectFullMesh|"
     r"Dist(Network|Store)Error|ncclRemoteError|NCCL communicator was aborted|remote process exited|"
     r"Watchdog caught collective|slurmflash\.errors\.(PeerError|Superseded)"
@@ -29,7 +29,7 @@ _CLEAN_UP_S = 1  # for a worker that has raised an error of its own, to run its 
 
 
 @dataclass
-class Worker:
+class WorkerProcess:
     rank: int
     child: Child
     pump: Pump
@@ -37,7 +37,7 @@ class Worker:
     failure: Failure | None = None
 
 
-class Crew:
+class WorkerGroup:
     def __init__(
         self,
         spawner: Spawner,
@@ -51,7 +51,7 @@ class Crew:
     ) -> None:
         self.generation = state.generation
         self.attempt = state.attempt
-        self.workers: list[Worker] = []
+        self.workers: list[WorkerProcess] = []
         self._spawner = spawner
         self._node = node
         self._emit = console.emit
@@ -78,7 +78,7 @@ class Crew:
             }
             child = spawner.spawn(job)
             pump = Pump(child.output, logs.sink(log), console.for_rank(rank))
-            self.workers.append(Worker(rank, child, pump, logs.url(state.attempt, rank)))
+            self.workers.append(WorkerProcess(rank, child, pump, logs.url(state.attempt, rank)))
 
     @property
     def age(self) -> float:
@@ -101,7 +101,7 @@ class Crew:
         )
 
     def _failure(self) -> Failure | None:
-        """The first that is no echo, else the first. Deaths that we caused do not count."""
+        """The first that is not secondary, else the first. Deaths that we caused do not count."""
         if self._store and self._has_failed(self._store) and not self.finished:
             self._note_helper(PARENT if self._store.orphaned else "the TCPStore process", self._store)
         for worker in self.workers:
@@ -152,7 +152,7 @@ class Crew:
             log=printable(self._agent_log),
         )
 
-    def _describe(self, worker: Worker) -> Failure:
+    def _describe(self, worker: WorkerProcess) -> Failure:
         child = worker.child
         details = child.details or worker.pump.tail(_LAST_OUTPUT_S if child.status is not None else 0.005)
         # An exception speaks for itself. Of other output, only the end tells what the worker died of.
@@ -165,5 +165,5 @@ class Crew:
             summary=printable(child.summary),
             details=printable(details),
             log=printable(worker.log),
-            secondary=child.failed_with == -signal.SIGTERM or bool(_ECHO.search(evidence)),
+            secondary=child.failed_with == -signal.SIGTERM or bool(_SECONDARY.search(evidence)),
         )

@@ -1,14 +1,14 @@
-"""The course of a drill: two undisturbed runs, one with faults, and what they show."""
+"""The steps of a drill: two undisturbed runs, one with faults, and what they show."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from slurmflash.drill import compare
 from slurmflash.drill.compare import Difference
-from slurmflash.drill.plan import FAULTS, FEWEST_SAVES, Fault, Plan, marks
-from slurmflash.drill.stage import Stage, Take
+from slurmflash.drill.plan import FAULTS, FEWEST_SAVES, DrillPlan, Fault, marks
+from slurmflash.drill.workspace import JobResult, Workspace
 from slurmflash.errors import SlurmflashError
-from slurmflash.report.status import Run
+from slurmflash.report.status import RunReader
 
 FROZEN_S = 5
 _CALM = ["worker.max_restarts=0"]
@@ -29,7 +29,7 @@ class Recovery:
 
 
 @dataclass
-class Verdict:
+class DrillResult:
     recoveries: list[Recovery]
     trouble: str = ""  # why the disturbed run did not come to its end
     step: int | None = None  # the last one compared: the first with differences, if there are any
@@ -40,9 +40,9 @@ class Verdict:
     folder: str = ""  # where the runs are kept
 
 
-def conduct(stage: Stage, saves: int, say: Callable[[str], None]) -> Verdict:
+def run_drill(workspace: Workspace, saves: int, say: Callable[[str], None]) -> DrillResult:
     say(f"1/3: an undisturbed run, up to its save number {saves}")
-    first = _calm(stage, "calm-1", Plan(numbers=marks(saves)))
+    first = _calm(workspace, "calm-1", DrillPlan(numbers=marks(saves)))
     saved = sorted({note.step for note in first.notes})
     if len(saved) < FEWEST_SAVES:
         raise SlurmflashError(
@@ -51,17 +51,17 @@ def conduct(stage: Stage, saves: int, say: Callable[[str], None]) -> Verdict:
     steps = tuple(saved[number - 1] for number in marks(min(saves, len(saved))))
     if len(saved) < saves:
         say(f"     the script ends after {len(saved)} saves; once more, to commit other steps")
-        first = _calm(stage, "calm-1-again", Plan(steps=steps))
+        first = _calm(workspace, "calm-1-again", DrillPlan(steps=steps))
     say("2/3: the same again, to see whether two runs agree")
-    second = _calm(stage, "calm-2", Plan(steps=steps))
+    second = _calm(workspace, "calm-2", DrillPlan(steps=steps))
     say("3/3: the same with a killed worker, a killed agent and a frozen rank")
     victim = max(note.rank for note in first.notes)
-    disturbed = stage.play("disturbed", Plan(steps=steps, victim=victim), _DISTURBED)
+    disturbed = workspace.run_job("disturbed", DrillPlan(steps=steps, victim=victim), _DISTURBED)
 
-    verdict = Verdict(_recoveries(disturbed, steps, victim), disturbed.trouble)
+    verdict = DrillResult(_recoveries(disturbed, steps, victim), disturbed.trouble)
     # Each mark is the first save after a restart, where what was forgotten has had the least time to spread.
     for step in () if disturbed.trouble else steps:
-        one, two, ours = (compare.fingerprints(take.notes[0].folder, step) for take in (first, second, disturbed))
+        one, two, ours = (compare.fingerprints(result.notes[0].folder, step) for result in (first, second, disturbed))
         unsteady = dict.fromkeys([*verdict.unsteady, *(it.key for it in compare.differences(one, two))])
         verdict.step, verdict.keys, verdict.unsteady = step, len(one), [*unsteady]
         verdict.differences = [it for it in compare.differences(ours, one) if it.key not in unsteady]
@@ -71,21 +71,21 @@ def conduct(stage: Stage, saves: int, say: Callable[[str], None]) -> Verdict:
     return verdict
 
 
-def _calm(stage: Stage, name: str, plan: Plan) -> Take:
-    if (take := stage.play(name, plan, _CALM)).trouble:
-        raise SlurmflashError(f"without any fault, {take.trouble}")
-    return take
+def _calm(workspace: Workspace, name: str, plan: DrillPlan) -> JobResult:
+    if (result := workspace.run_job(name, plan, _CALM)).trouble:
+        raise SlurmflashError(f"without any fault, {result.trouble}")
+    return result
 
 
-def _recoveries(take: Take, steps: tuple[int, ...], victim: int) -> list[Recovery]:
-    run = Run(take.store)
-    if take.notes:
+def _recoveries(result: JobResult, steps: tuple[int, ...], victim: int) -> list[Recovery]:
+    run = RunReader(result.store)
+    if result.notes:
         run.look()
     incidents = {incident.attempt: incident for incident in run.incidents}
     found = []
     for fault, step in zip(FAULTS, steps, strict=False):
         found.append(recovery := Recovery(fault, step, victim))
-        own = [note for note in take.notes if (note.step, note.rank) == (step, victim)]
+        own = [note for note in result.notes if (note.step, note.rank) == (step, victim)]
         if not (strike := next((note for note in own if note.what == "strike"), None)):
             continue
         recovery.node = strike.node

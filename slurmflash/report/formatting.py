@@ -1,4 +1,4 @@
-"""Times, names and other people's text, as a person reads them."""
+"""Formats times, host lists and untrusted text for a reader."""
 
 import itertools
 import os

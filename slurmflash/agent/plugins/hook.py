@@ -15,10 +15,10 @@ import time
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.proc.exits import describe_exit
 from slurmflash.proc.limits import restore_file_limit
 from slurmflash.rendezvous.records import Member, Phase, State
@@ -53,7 +53,7 @@ def _settled(state: State) -> bool:
     return state.phase in (Phase.RUNNING, Phase.SAVING)
 
 
-class Hook(Duty):
+class HookRunner(Plugin):
     def __init__(self, job: Job, node: Node) -> None:
         self._node = node
         self._settings = job.config.hook
@@ -64,7 +64,7 @@ class Hook(Duty):
         self._thread = threading.Thread(target=self._run, name="hook", daemon=True)
         self._thread.start()
 
-    def poll(self, state: State, crew: Crew | None) -> None:
+    def poll(self, state: State, group: WorkerGroup | None) -> None:
         before, self._state = self._state, state
         for event in news(self._node.me, before, state, self._told) if before and before is not state else ():
             if event["event"] in self._settings.events and (self._queue.qsize() < _BACKLOG or state.outcome):
@@ -118,5 +118,5 @@ class Hook(Duty):
         return f"{how}: {said or 'no output'}" if status else ""
 
 
-def create(job: Job, node: Node) -> Duty | None:
-    return Hook(job, node) if job.config.hook.command else None
+def create(job: Job, node: Node) -> Plugin | None:
+    return HookRunner(job, node) if job.config.hook.command else None

@@ -1,11 +1,11 @@
-"""A drill's verdict in words."""
+"""Formats a drill's result for the terminal."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from slurmflash.drill.course import Recovery, Verdict
+from slurmflash.drill.procedure import DrillResult, Recovery
+from slurmflash.report.formatting import coloured, count, duration, plain, plain_lines
 from slurmflash.report.terminal import SOURCES
-from slurmflash.report.words import coloured, count, duration, plain, plain_lines
 
 _FAULTS = {"worker": "killed rank {rank}", "agent": "killed the agent of rank {rank}", "freeze": "froze rank {rank}"}
 _MOODS = {"ok": "good", "unclear": "fair", "FAILED": "bad"}
@@ -16,7 +16,7 @@ _ADVICE = (
 )
 
 
-def lines(verdict: Verdict) -> Iterator[str]:
+def lines(verdict: DrillResult) -> Iterator[str]:
     for recovery in verdict.recoveries:
         yield _line("ok" if recovery.worked else "FAILED", _recovery(recovery))
     if verdict.trouble:

@@ -10,13 +10,13 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.errors import Status
 from slurmflash.rendezvous import rules
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.records import Cause, Member, Outcome, State
 
 _NEIGHBOURS = 3
@@ -25,7 +25,7 @@ _NEIGHBOURS = 3
 _BLAME_SELF, _BLAME_OTHER = 2, 3
 
 
-def blame(state: State, me: Member, failing_for: Mapping[Member, float], worked: bool) -> Wish | None:
+def blame(state: State, me: Member, failing_for: Mapping[Member, float], worked: bool) -> StopRequest | None:
     """`failing_for` has every neighbour: for how long it has been out of reach, or 0.
 
     If the network has `worked`, the culprit is lost like any node, and may be replaced. If it never has, or if two
@@ -47,33 +47,37 @@ def blame(state: State, me: Member, failing_for: Mapping[Member, float], worked:
         outcome = Outcome(status=Status.FAILED, text=f"{text}; {remedy}")
     cause = Cause(kind="resize", text=text, nodes=(culprit.name,))
     barred = {} if outcome else {culprit.name: text}
-    return Wish(generation=state.generation, cause=cause, now=True, outcome=outcome, barred=barred)
+    return StopRequest(generation=state.generation, cause=cause, now=True, outcome=outcome, barred=barred)
 
 
-class Reach(Duty):
+class Connectivity(Plugin):
     def __init__(self, job: Job, node: Node) -> None:
         self._node = node
         self._period = min(5, job.policy.dead_after / 3)
         self._state: State | None = None
-        self._wish: Wish | None = None
+        self._stop_request: StopRequest | None = None
         self._reached = -1  # the last generation in which all neighbours answered
         self._now = threading.Event()
         threading.Thread(target=self._run, name="reach", daemon=True).start()
 
     def may_start(self, state: State) -> bool:
         """With newcomers, look first: the workers' own errors would use up restarts, and name no node."""
-        if {member.name for member in state.members} <= {*state.veterans} or self._node.store_lost:
+        if {member.name for member in state.members} <= {*state.former_members} or self._node.store_lost:
             return True
         if self._state is None or self._state.generation != state.generation:
             self._state = state
             self._now.set()
         return self._reached == state.generation
 
-    def poll(self, state: State, crew: Crew | None) -> Wish | None:
+    def poll(self, state: State, group: WorkerGroup | None) -> StopRequest | None:
         # Once a node has finished, or the store is away, a neighbour's silence proves nothing.
         training = state.training and self._node.me in state.members and not self._node.store_lost
-        self._state = state if training and not (crew and crew.finished) else None
-        return self._wish if self._state and self._wish and self._wish.generation == state.generation else None
+        self._state = state if training and not (group and group.finished) else None
+        return (
+            self._stop_request
+            if self._state and self._stop_request and self._stop_request.generation == state.generation
+            else None
+        )
 
     def _run(self) -> None:
         since: dict[tuple[int, Member], float] = {}
@@ -82,7 +86,7 @@ class Reach(Duty):
             self._now.wait(self._period)
             self._now.clear()
             if not (state := self._state):
-                since, self._wish = {}, None
+                since, self._stop_request = {}, None
                 continue
             place = state.members.index(self._node.me)
             neighbours = (state.members[place + 1 :] + state.members[:place])[:_NEIGHBOURS]
@@ -92,7 +96,7 @@ class Reach(Duty):
                 self._node.console.emit("warning", f"cannot connect to {member.name} at {member.address}:{member.port}")
             since = {key: since.get(key, now) for key in keys}
             failing_for = {member: now - since.get((state.generation, member), now) for member in neighbours}
-            self._wish = blame(state, self._node.me, failing_for, self._reached >= 0)
+            self._stop_request = blame(state, self._node.me, failing_for, self._reached >= 0)
             self._reached = self._reached if keys else state.generation
             self._node.wake()
 
@@ -106,5 +110,5 @@ class Reach(Duty):
         return True
 
 
-def create(job: Job, node: Node) -> Duty | None:
-    return None if job.one_host or job.policy.most == 1 else Reach(job, node)
+def create(job: Job, node: Node) -> Plugin | None:
+    return None if job.one_host or job.policy.most == 1 else Connectivity(job, node)

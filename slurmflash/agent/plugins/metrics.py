@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from slurmflash import progress
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.rendezvous.records import State
 from slurmflash.snapshot.memory.home import digest
 from slurmflash.store.records import printable
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _CLOSE_S = 2
 
 
-class Metrics(Duty):
+class MetricsWriter(Plugin):
     def __init__(self, job: Job, node: Node) -> None:
         self._node = node
         self._settings = job.config.metrics
@@ -37,8 +37,8 @@ class Metrics(Duty):
         node.console.listeners.append(self._overhear)
         self._thread.start()
 
-    def poll(self, state: State, crew: Crew | None) -> None:
-        self._state, self._workers = state, len(crew.workers) if crew else 0
+    def poll(self, state: State, group: WorkerGroup | None) -> None:
+        self._state, self._workers = state, len(group.workers) if group else 0
 
     def close(self, state: State | None) -> None:
         self._closed.set()
@@ -103,5 +103,5 @@ class Metrics(Duty):
             self._closed.wait(self._settings.every)
 
 
-def create(job: Job, node: Node) -> Duty | None:
-    return Metrics(job, node) if job.config.metrics.dir else None
+def create(job: Job, node: Node) -> Plugin | None:
+    return MetricsWriter(job, node) if job.config.metrics.dir else None

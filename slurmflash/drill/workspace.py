@@ -15,7 +15,7 @@ import msgspec
 
 from slurmflash.bundled import module_command
 from slurmflash.config.schema import Config
-from slurmflash.drill.plan import NOTES, Note, Plan, read_notes
+from slurmflash.drill.plan import NOTES, DrillPlan, WorkerNote, read_notes
 from slurmflash.errors import SlurmflashError, Status
 from slurmflash.proc.command import Command
 from slurmflash.proc.signals import die_with_parent
@@ -36,15 +36,15 @@ _LAST_LINES = 25
 
 
 @dataclass
-class Take:
+class JobResult:
     """One job of the drill."""
 
     store: Store
-    notes: list[Note]
+    notes: list[WorkerNote]
     trouble: str  # why it did not come to its end, with its last output
 
 
-class Stage:
+class Workspace:
     def __init__(self, config: Config, words: Sequence[str], script: Command, patience: float) -> None:
         """`words` are the user's own, for `slurmflash run`."""
         self._config, self._words, self._script, self._patience = config, words, script, patience
@@ -55,7 +55,7 @@ class Stage:
         self._shm = f"{config.ckpt.shm_dir}/slurmflash-{self._name}"
         probe("run.dir", config.run.dir, coordinates=True)
 
-    def play(self, name: str, plan: Plan, defaults: Sequence[str]) -> Take:
+    def run_job(self, name: str, plan: DrillPlan, defaults: Sequence[str]) -> JobResult:
         run_dir, script = f"{self.folder}/{name}", self._script
         own = [f"run.dir={run_dir}", f"ckpt.dir={self._roots[-1]}/{self._name}/{name}/checkpoints"]
         command = [*module_command("slurmflash"), "run", *DEFAULTS, *defaults, *self._words, *_FORCED, *own]
@@ -76,7 +76,7 @@ class Stage:
             finally:
                 _end(job)
             lines = Path(console.name).read_text(errors="replace").splitlines()
-        return Take(store, read_notes(store), trouble and "\n    ".join([f"{trouble}:", *lines[-_LAST_LINES:]]))
+        return JobResult(store, read_notes(store), trouble and "\n    ".join([f"{trouble}:", *lines[-_LAST_LINES:]]))
 
     def clear(self, *, keep_records: bool) -> None:
         shutil.rmtree(self._shm, ignore_errors=True)

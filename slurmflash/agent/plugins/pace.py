@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.errors import SlurmflashError
 from slurmflash.rendezvous.records import State
 from slurmflash.slurm.pace import read_pace
@@ -23,7 +23,7 @@ _RETRY_S = 5
 _CLOSE_S = 2
 
 
-class PaceMeter(Duty):
+class PaceMeter(Plugin):
     def __init__(self, node: Node) -> None:
         self._node = node
         self._pace = Pace()
@@ -34,18 +34,18 @@ class PaceMeter(Duty):
         node.console.listeners.append(self._overhear)
         threading.Thread(target=self._write, name="pace", daemon=True).start()
 
-    def poll(self, state: State, crew: Crew | None) -> None:
-        if not crew or not state.training or state.members[0] != self._node.me:
+    def poll(self, state: State, group: WorkerGroup | None) -> None:
+        if not group or not state.training or state.members[0] != self._node.me:
             return
-        keeper, now = self._node.keeper, time.monotonic()
+        checkpoints, now = self._node.checkpoints, time.monotonic()
         generation, step, since = self._save
-        if generation != crew.generation:
-            self._save = (crew.generation, keeper.highest_step, None)
-        elif step != keeper.highest_step:
-            self._save = (generation, keeper.highest_step, now)
+        if generation != group.generation:
+            self._save = (group.generation, checkpoints.highest_step, None)
+        elif step != checkpoints.highest_step:
+            self._save = (generation, checkpoints.highest_step, now)
             if since and now - since > _WORTH_WRITING * (self._pace.save_gap_s or 0):
                 self._note(save_gap_s=now - since)
-        if keeper.asked and not self._pace.listens:
+        if checkpoints.asked and not self._pace.listens:
             self._note(listens=True)
 
     def close(self, state: State | None) -> None:
@@ -81,5 +81,5 @@ class PaceMeter(Duty):
                 self._news.set()
 
 
-def create(job: Job, node: Node) -> Duty | None:
+def create(job: Job, node: Node) -> Plugin | None:
     return PaceMeter(node) if job.launch.series else None

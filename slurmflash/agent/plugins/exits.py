@@ -2,31 +2,31 @@
 
 import threading
 
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.config.values import location
 from slurmflash.errors import SlurmflashError, Status
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.records import Cause, Outcome, State
 from slurmflash.store import open_store
 from slurmflash.store.records import printable
 
 
-class Exits(Duty):
+class Exits(Plugin):
     def __init__(self, job: Job, node: Node) -> None:
         self._node = node
         self._fatal = job.config.worker.fatal_exit_codes
         self._done_file = job.config.run.done_file and location("run.done_file", job.config.run.done_file)
-        self._crew: Crew | None = None
-        self._wish: Wish | None = None
+        self._group: WorkerGroup | None = None
+        self._stop_request: StopRequest | None = None
         self._looked = self._found = -1  # generations
 
-    def poll(self, state: State, crew: Crew | None) -> Wish | None:
-        self._crew = crew or self._crew  # a worker may exit just as its crew is dismissed
-        first = self._crew and state.restarts == 0 and len(state.members) == 1
-        for worker in self._crew.workers if self._crew and not self._wish else ():
+    def poll(self, state: State, group: WorkerGroup | None) -> StopRequest | None:
+        self._group = group or self._group  # a worker may exit just as its group is released
+        first = self._group and state.restarts == 0 and len(state.members) == 1
+        for worker in self._group.workers if self._group and not self._stop_request else ():
             if not (failure := worker.failure):
                 continue
             child = worker.child
@@ -41,8 +41,8 @@ class Exits(Duty):
                 continue
             cause = Cause(kind="failure", text=str(failure), failure=failure)
             outcome = Outcome(status=Status.FAILED, text=text)
-            self._wish = Wish(generation=failure.generation, cause=cause, now=True, outcome=outcome)
-        return self._wish
+            self._stop_request = StopRequest(generation=failure.generation, cause=cause, now=True, outcome=outcome)
+        return self._stop_request
 
     def may_finish(self, state: State) -> bool:
         if self._done_file and self._looked != state.generation:
@@ -59,11 +59,13 @@ class Exits(Duty):
         if missing:
             text = printable(f"the script exited with 0, but it was interrupted: {missing} (run.done_file)")
             outcome = Outcome(status=Status.STOPPED, text=text, resumable=True)
-            self._wish = Wish(generation=generation, cause=Cause(kind="stop", text=text), now=True, outcome=outcome)
+            self._stop_request = StopRequest(
+                generation=generation, cause=Cause(kind="stop", text=text), now=True, outcome=outcome
+            )
         else:
             self._found = generation
         self._node.wake()
 
 
-def create(job: Job, node: Node) -> Duty:
+def create(job: Job, node: Node) -> Plugin:
     return Exits(job, node)

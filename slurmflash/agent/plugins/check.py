@@ -1,7 +1,7 @@
 """Holds back a generation's workers while the nodes are checked, and bars those that fail.
 
 A joint check belongs to one generation, and is abandoned with it. A node that has not been through one, such as a
-late spare, checks itself alone. If it fails, it disturbs nobody until it is given a seat, which it then refuses.
+late spare, checks itself alone. If it fails, it disturbs nobody until it is given a rank, which it then refuses.
 """
 
 import contextlib
@@ -11,16 +11,16 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from slurmflash.agent.crew import Crew
-from slurmflash.agent.duties import Duty
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.check import output, policy
 from slurmflash.check.node import NodeCheck, settled
 from slurmflash.check.records import CHECKS, Verdict
-from slurmflash.check.rounds import Abandoned, Roster
+from slurmflash.check.rounds import Abandoned, CheckGroup
 from slurmflash.errors import SlurmflashError, Status
-from slurmflash.rendezvous.core import Wish
+from slurmflash.rendezvous.core import StopRequest
 from slurmflash.rendezvous.records import Cause, Outcome, State
 from slurmflash.store.scratch import remove_tree
 
@@ -29,7 +29,7 @@ _KEPT = 2  # folders of earlier checks
 
 
 @dataclass
-class _Run:
+class _RunningCheck:
     """A check on its thread."""
 
     check: NodeCheck
@@ -41,13 +41,13 @@ class _Run:
     cut_short: bool = False
 
 
-class Checking(Duty):
+class NodeChecker(Plugin):
     def __init__(self, job: Job, node: Node) -> None:
         self._config = settled(job.config)
         self._shared_console = job.shared_console
         self._node = node
         self._generation = -1  # the last for which it was decided whether to check
-        self._running: _Run | None = None
+        self._running: _RunningCheck | None = None
         self._verdict: Verdict | None = None  # while it may yet bar a node
         self._measures = policy.Measures()
         self._checked = not self._config.check.on_start
@@ -57,7 +57,7 @@ class Checking(Duty):
         self._follow(state)
         return not self._running and not self._measures.barred
 
-    def poll(self, state: State, crew: Crew | None) -> Wish | None:
+    def poll(self, state: State, group: WorkerGroup | None) -> StopRequest | None:
         self._follow(state)
         barred = self._measures.barred
         if not (barred and state.training and self._node.me in state.members):
@@ -68,7 +68,7 @@ class Checking(Duty):
             too_few = f"{text}. That leaves fewer than {state.policy.least} nodes (nodes.min)"
             outcome = Outcome(status=Status.FAILED, text=too_few, resumable=True)
         cause = Cause(kind="resize", text=text, nodes=tuple(barred))
-        return Wish(
+        return StopRequest(
             generation=state.generation, cause=cause, now=True, barred=barred, slow=self._measures.slow, outcome=outcome
         )
 
@@ -105,15 +105,18 @@ class Checking(Duty):
             self._running.check.abandon()
         config, node = self._config, self._node
         dead_after = config.rdzv.dead_after  # each has just answered the rendezvous, so none is long in coming
-        roster = Roster(id=check_id, names=names, count=len(names), wait=dead_after, dead_after=dead_after)
-        check = NodeCheck(config, roster, node.me.name, node.me.address, node.spawner)
-        self._running, self._verdict = _Run(check, check_id, joint=bool(why), speaks=names[0] == node.me.name), None
+        check_group = CheckGroup(id=check_id, names=names, count=len(names), wait=dead_after, dead_after=dead_after)
+        check = NodeCheck(config, check_group, node.me.name, node.me.address, node.spawner)
+        self._running, self._verdict = (
+            _RunningCheck(check, check_id, joint=bool(why), speaks=names[0] == node.me.name),
+            None,
+        )
         if why:
             text = f"checking {len(names)} node{'s' * (len(names) > 1)} {why}"
             node.console.say(text, show=self._running.speaks or not self._shared_console)
         threading.Thread(target=self._run, args=(self._running,), name="check", daemon=True).start()
 
-    def _run(self, run: _Run) -> None:
+    def _run(self, run: _RunningCheck) -> None:
         console, began = self._node.console, time.monotonic()
         try:
             run.verdict, proposed = run.check.run(self._warn)
@@ -134,14 +137,14 @@ class Checking(Duty):
             with contextlib.suppress(SlurmflashError):
                 self._prune(run)
 
-    def _prune(self, run: _Run) -> None:
+    def _prune(self, run: _RunningCheck) -> None:
         """The events and the history keep the verdicts."""
         store, series = self._node.store, "generation-" if run.joint else f"alone-{self._node.me.name}@"
         earlier = [name for name in store.list(CHECKS) if name.startswith(series) and name != run.id]
         for name in sorted(earlier, key=lambda name: (len(name), name))[:-_KEPT]:
             remove_tree(store, f"{CHECKS}/{name}")
 
-    def _conclude(self, state: State, run: _Run) -> None:
+    def _conclude(self, state: State, run: _RunningCheck) -> None:
         me = self._node.me
         if run.verdict and run.joint:
             self._trusted = not policy.blind(run.verdict)
@@ -164,6 +167,6 @@ class Checking(Duty):
         self._node.console.emit("warning", text)
 
 
-def create(job: Job, node: Node) -> Duty | None:
+def create(job: Job, node: Node) -> Plugin | None:
     settings = job.config.check
-    return Checking(job, node) if settings.on_start or settings.after_failure else None
+    return NodeChecker(job, node) if settings.on_start or settings.after_failure else None
