@@ -51,7 +51,7 @@ test-megatron-lm: install .tools/megatron-lm/installed  ## Megatron-LM's pretrai
 
 # What depends most on torch's version: checkpoints, every parallelism, workers, the node check and hang reports.
 ON_EACH := tests/ckpt/test_checkpointer.py tests/ckpt/test_native.py tests/ckpt/test_convert.py tests/ckpt/test_parallel.py \
-	tests/test_workers.py tests/test_check_jobs.py tests/test_watch.py tests/test_watch_jobs.py
+	tests/proc/test_workers.py tests/check/test_check_jobs.py tests/watch/test_watch.py tests/watch/test_watch_jobs.py
 
 test-versions: install  ## the oldest and newest torch and Python, outside CI; needs micromamba and 8 GB
 	tests/testbed/setup
