@@ -1,13 +1,12 @@
 """The decision code under a simulated store and clock; see tests/simulation."""
 
 import difflib
-import inspect
-import textwrap
 from collections import Counter
 from pathlib import Path
 
 import pytest
 from simulation import flaky, schedules, script
+from simulation.planting import plant
 from simulation.scale import Fleet
 from simulation.world import Violation, World
 
@@ -110,12 +109,7 @@ BUGS = {
 @pytest.mark.parametrize("bug", BUGS)
 def test_the_simulation_catches_a_planted_bug(bug, monkeypatch):
     (owner, name), (right, wrong), rule = BUGS[bug]
-    function = getattr(owner, name)
-    source = textwrap.dedent(inspect.getsource(function))
-    assert source.count(right) == 1
-    mutated = {}
-    exec(source.replace(right, wrong), function.__globals__, mutated)
-    monkeypatch.setattr(owner, name, mutated[name])
+    plant(monkeypatch, owner, name, right, wrong)
     for seed in range(2000):
         try:
             schedules.run(seed)
