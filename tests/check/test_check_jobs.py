@@ -47,12 +47,14 @@ def test_an_unknown_accelerator_lists_the_known_ones(machine):
 
 def test_a_check_in_a_batch_script_runs_inside_the_wrapper_and_ends_if_no_step_begins(machine):
     (srun := machine.folder / "srun").write_text('#!/bin/sh\necho "$@" >>steps\nexec sleep 300\n')
-    srun.chmod(0o755)
+    (scontrol := machine.folder / "scontrol").write_text("#!/bin/sh\nexit 1\n")
+    for program in (srun, scontrol):
+        program.chmod(0o755)
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "PATH": f"{machine.folder}:{os.environ['PATH']}"}
     words = ["slurm.wrapper=box exec", "slurm.python=py3", "check.wait=0.2", "rdzv.dead_after=1"]
     assert check(machine, *words, env=env).wait(1, 30).find(r"no node has begun the check within 0.2 s \(check.wait\)")
-    steps = re.findall(r"--nodelist=(\w+) .* box exec py3 .* (\w+)\n", (machine.folder / "steps").read_text())
-    assert sorted(steps) == [("n1", "n1"), ("n2", "n2")]
+    steps = re.findall(r"--nodelist=(\w+) .* box exec py3 .*check.command\n", (machine.folder / "steps").read_text())
+    assert sorted(steps) == ["n1", "n2"]
 
 
 @pytest.mark.slow
