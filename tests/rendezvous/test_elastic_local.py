@@ -206,7 +206,9 @@ def test_a_spare_does_not_keep_the_job_alive_when_run_dir_stays_away(machine):
 
 def test_signals_that_are_meant_for_the_script_end_nothing_else(machine):
     (script := machine.folder / "waits.py").write_text(
-        "import os, time\nprint('begun')\nwhile not os.path.exists('sent'):\n    time.sleep(0.05)\n"
+        "import os, signal, time\n"
+        "for number in (signal.SIGUSR1, signal.SIGUSR2):\n    signal.signal(number, signal.SIG_IGN)\n"
+        "print('begun')\nwhile not os.path.exists('sent'):\n    time.sleep(0.05)\n"
     )
     job = machine.run("nodes.local=1", "--", script)
     job.expect("begun")
