@@ -70,7 +70,7 @@ test-further: install  ## the longer fault scenarios, for which CI has no time
 
 test-s3fs: install .tools/oldest-s3fs/installed  ## the stores' tests on the oldest s3fs, botocore and urllib3, outside CI
 	tests/testbed/setup
-	PYTHONPATH=.tools/oldest-s3fs $(BIN)/python -m pytest -m 'not cluster' tests/test_store.py tests/test_store_s3.py $(ARGS)
+	PYTHONPATH=.tools/oldest-s3fs $(BIN)/python -m pytest -m 'not cluster' tests/store/test_store.py tests/store/test_store_s3.py $(ARGS)
 
 test-slurm: .venv/frameworks  ## all tests of the Slurm test cluster on Slurm 24.11, as root
 	tests/testbed/setup

@@ -84,6 +84,33 @@ def test_agents_crash_freeze_leave_and_are_refused_on_bare_metal(machine):
     run.assert_like_undisturbed(3, exactly=True)
 
 
+def test_a_job_outlives_an_outage_of_the_store_and_shrinks_and_grows_again(machine):
+    run = Endless(machine, machine.run_dir, machine.folder, "--dropout=0")
+
+    def start(name):
+        return run.start_here("nodes.min=1", "nodes.max=2", f"agent.name={name}", "worker.max_restarts=0")
+
+    first, second = start("a"), start("b")
+    run.trains_on(2)
+    attempt = run.state.attempt
+    away = machine.run_dir.rename(machine.folder / "away")
+    try:
+        until(lambda: len(run.find("cannot reach .*training goes on")) == 2, lambda: f"two warnings:\n{run.console}")
+        run.expect(f"step {max(steps_done(run)) + 8} loss")  # by then, the outage has outlasted rdzv.dead_after
+    finally:
+        away.rename(machine.run_dir)
+    until(lambda: len(run.find(" is back")) == 2, "both agents to find the store again")
+    assert run.state.attempt == attempt
+
+    second.kill()
+    assert run.trains_on(1) == ["a"]
+    start("c")
+    assert run.trains_on(2) == ["a", "c"]
+    run.stop()
+    first.wait(3)
+    run.assert_like_undisturbed(2, exactly=False)
+
+
 @pytest.mark.further
 def test_training_goes_on_while_the_store_is_away_or_hangs(machine, bucket, s3_server):
     dead_after = 2
