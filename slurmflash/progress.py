@@ -8,7 +8,7 @@ import math
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -46,21 +46,18 @@ class Reading:
     stalled: float = 0  # seconds spent in them
 
 
-def board_path(folder: Path, local_rank: int) -> Path:
-    return folder / f"board-{local_rank}"
+def create_board(path: Path) -> mmap.mmap:
+    """A blank board. The agent reads it through the mapping, which outlives the file if someone deletes that."""
+    path.unlink(missing_ok=True)  # a worker that would not die keeps the old one
+    with open(path, "w+b", buffering=0) as file:
+        file.write(bytes(SIZE))
+        return mmap.mmap(file.fileno(), SIZE, access=mmap.ACCESS_READ)
 
 
-def read_file(path: Path, since: int | None = None) -> Reading:
-    with contextlib.suppress(OSError):
-        if len(data := path.read_bytes()) == SIZE:
-            return read(data, since)
-    return Reading()
-
-
-def of_node(folder: Path, workers: int) -> Reading:
+def of_node(boards: Iterable[mmap.mmap]) -> Reading:
     """The rank that stands for a node: the one that saves have held up the longest."""
-    readings = [read_file(board_path(folder, local_rank)) for local_rank in range(workers)]
-    return max(readings, key=lambda reading: (reading.stalled, reading.steps))
+    readings = [read(board[:]) for board in list(boards)]
+    return max(readings, key=lambda reading: (reading.stalled, reading.steps), default=Reading())
 
 
 def read(data: bytes, since: int | None = None) -> Reading:

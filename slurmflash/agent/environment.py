@@ -73,7 +73,13 @@ def checkpoint_world(state: State) -> World:
         for member in (*state.members, *state.spares)
     )
     finished = state.outcome is not None and state.outcome.status == Status.FINISHED
-    return World(generation=state.generation, nodes=nodes, attempt=state.attempt, finished=finished)
+    return World(
+        generation=state.generation,
+        nodes=nodes,
+        attempt=state.attempt,
+        finished=finished,
+        checkpoints=state.checkpoints,
+    )
 
 
 def for_workers(job: Job, state: State, me: Member, run_id: str, server_socket: str) -> list[dict[str, str]]:

@@ -1,5 +1,6 @@
 """What an agent sets up once: its names, sockets, checkpoint server and the parent of its workers."""
 
+import mmap
 import os
 import secrets
 import socket
@@ -33,6 +34,7 @@ class Node:
         config = job.config
         self._job = job
         self.wake = changed
+        self.boards: dict[int, mmap.mmap] = {}  # by local rank: where the newest workers note their progress
         self.store_lost = False  # kept by the agent, for its plugins
         if job.command.kind != "program":  # which may bring a Python of its own
             require_torch(config.worker.env.get("PYTHONPATH", ""))

@@ -73,7 +73,9 @@ class Worker:
         "A YAML file of `accelerate config`. The workers get the variables that `accelerate launch` makes of it.",
         local=True,
     )
-    fatal_exit_codes: list[int] = setting([], "Exit statuses of a worker that end the job at once, such as `[42]`.")
+    fatal_exit_codes: list[int] = setting(
+        [], "Exit statuses of a worker that end the job at once, such as `[42]`. An exception gives 1."
+    )
     bind_numa: bool = setting(False, "Bind each worker to the CPUs of its GPU's NUMA node.")
     stop_grace: float = duration(
         20, "When the job is stopped, the time from SIGTERM to SIGKILL for scripts with their own checkpoints."

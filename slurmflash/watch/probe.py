@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import mmap
 import os
 import re
 import socket
@@ -29,7 +30,7 @@ Condition = Literal["running", "stopped", "exited", "unwatched"]
 
 
 class WorkerProbe:
-    def __init__(self, rank: int, node: str, child: Child, board: Path, log: str, log_url: str) -> None:
+    def __init__(self, rank: int, node: str, child: Child, board: mmap.mmap | None, log: str, log_url: str) -> None:
         self.rank = rank
         self._node = node
         self._child = child
@@ -39,7 +40,7 @@ class WorkerProbe:
         self._since = time.monotonic()
 
     def read(self, since: int | None = None) -> progress.Reading:
-        return progress.read_file(self._board, since)
+        return progress.read(self._board[:], since) if self._board else progress.Reading()
 
     def forget(self) -> None:
         """The time so far does not count as quiet."""

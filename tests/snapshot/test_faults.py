@@ -19,6 +19,8 @@ from slurmflash.net.client import Client
 from slurmflash.snapshot.coordinator import messages
 from slurmflash.snapshot.coordinator.tracker import SaveReport
 from slurmflash.snapshot.format.model import SessionKey, World
+from slurmflash.snapshot.memory import pool
+from slurmflash.snapshot.memory.home import remove_slot
 
 # ruff: noqa: F811
 
@@ -100,6 +102,48 @@ def test_saves_persists_and_restarts_go_on_after_shared_memory_is_deleted(node, 
                 shutil.rmtree(gone)
     assert len(node.said("commit")) == 2 and not node.said("persist_failed")
     assert "RemoveIPC" in node.said("warning")[0] and node.resume() == 12
+
+
+@pytest.fixture
+def spilled(monkeypatch):
+    """Shared memory has no room, so all slots lie in the checkpoint folder."""
+    monkeypatch.setattr(pool, "room", lambda _: (0, "the test"))
+
+
+def test_a_spilled_slot_that_was_deleted_is_replaced(node, spilled):
+    with node.open() as ckpt:
+        for step in range(1, 7):
+            ckpt.save(step, numbered(step))
+            ckpt.wait()
+            deleted = [path.unlink() for path in node.folder.glob(".slurmflash-*.slot") if step == 3]
+            assert deleted or step != 3
+    assert node.reboot().resume() == 6
+
+
+def test_freeing_a_slot_does_not_wait_for_a_disk_that_hangs(tmp_path, monkeypatch):
+    (target := tmp_path / "on-disk").touch()
+    (slot := tmp_path / "a.slot").symlink_to(target)
+    go_on, unlink = threading.Event(), os.unlink
+    monkeypatch.setattr(os, "unlink", lambda path: (path == target and go_on.wait(60), unlink(path)))
+    remove_slot(slot)
+    assert not slot.is_symlink() and target.exists()
+    go_on.set()
+    until(lambda: not target.exists(), "the file to go once the disk is back")
+
+
+def test_the_final_flush_brings_back_no_older_step_that_the_script_deleted(node):
+    node.fill([1, 2, 3])
+    shutil.rmtree(node.folder)
+    node.server.enter(World(generation=2, nodes=(replace(node._node, ranks=()),), finished=True))
+    assert node.server.flush(2) == "" and not list(node.folder.glob("step-*"))
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_the_final_flush_fails_if_only_a_lost_node_may_have_saves(node, checkpoints):
+    with socket.create_server(("127.0.0.1", 0)) as closed:
+        lost = replace(node._node, name="lost", ranks=(), port=closed.getsockname()[1])
+    node.server.enter(World(generation=1, nodes=(replace(node._node, ranks=()), lost), checkpoints=checkpoints))
+    assert ("may not be committed: only lost may have it" in node.server.flush(1)) == checkpoints
 
 
 def test_a_last_save_that_was_deleted_from_memory_is_named(node):

@@ -53,6 +53,18 @@ def test_each_kind_of_hang_is_named_and_costs_one_restart(machine):
         assert record["entries"][-1]["profiling_name"] == "gloo:all_reduce" and "gloo:all_reduce" in skip
 
 
+def test_a_hang_is_found_after_shared_memory_was_deleted(machine):
+    (script := machine.folder / "hangs.py").write_text(
+        "import os, time, torch\n"
+        "torch.optim.SGD([torch.zeros(1)], lr=1).step()\n"
+        "if os.environ['SLURMFLASH_ATTEMPT'] == '0':\n"
+        "    os.unlink(os.environ['SLURMFLASH_BOARD'])\n"
+        "    time.sleep(600)\n"
+    )
+    job = machine.run(*QUICK, "hang.timeout=2", "--", script).wait()
+    assert [hang["attempt"] for hang in job.events("hang")] == [0]
+
+
 def test_by_default_only_a_job_that_cannot_go_on_is_restarted(machine):
     """Under a shell script, whose Python is watched too."""
     (program := machine.folder / "train.sh").write_text(f'#!/bin/sh\n"{sys.executable}" "$@"\nexit $?\n')

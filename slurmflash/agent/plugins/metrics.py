@@ -70,7 +70,7 @@ class MetricsWriter(Plugin):
             yield "nodes", "Nodes that are training.", len(state.members) if state.training else 0
             yield "excluded_nodes", "Nodes that the job does not train on.", len(state.barred)
         if workers:
-            seen = progress.of_node(self._node.home.path, workers)
+            seen = progress.of_node(self._node.boards.values())
             yield "steps_total", "Optimizer steps in this attempt.", seen.steps
             yield "step_timestamp_seconds", "When the last one ended.", seen.step_at or None
             yield "saved_step", "The last step saved to memory.", seen.saved

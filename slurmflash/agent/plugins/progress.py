@@ -35,7 +35,7 @@ class Progress(Plugin):
         self._group = None
 
     def _tell(self, group: WorkerGroup, *, final: bool) -> None:
-        now, before = progress.of_node(self._node.home.path, len(group.workers)), self._before
+        now, before = progress.of_node(self._node.boards.values()), self._before
         steps, since = (before.steps, before.step_at) if before.steps else (1, now.first_step_at)
         rate = (now.steps - steps) / (now.step_at - since) if now.step_at > since else 0
         if rate or not before.steps:

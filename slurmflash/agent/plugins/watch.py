@@ -26,11 +26,11 @@ class Watch(Plugin):
         self._watchers: tuple[WatchContext, HangWatcher, StragglerWatcher] | None = None
 
     def environment(self, state: State, local_rank: int) -> dict[str, str]:
-        board = self._board(local_rank)
+        board = self._node.home.path / f"board-{local_rank}"
         try:
-            board.unlink(missing_ok=True)  # a worker that would not die keeps the old one
-            board.write_bytes(bytes(progress.SIZE))
+            self._node.boards[local_rank] = progress.create_board(board)
         except OSError as error:
+            self._node.boards.pop(local_rank, None)
             self._node.console.emit(
                 "warning", f"hangs and stragglers go unseen: cannot write {board}: {error.strerror}"
             )
@@ -60,13 +60,12 @@ class Watch(Plugin):
             self._watchers[0].ended.set()
         self._watchers = None
 
-    def _board(self, local_rank: int) -> Path:
-        return progress.board_path(self._node.home.path, local_rank)
-
     def _start(self, state: State, group: WorkerGroup) -> tuple[WatchContext, HangWatcher, StragglerWatcher]:
         node, config = self._node, self._job.config
         probes = [
-            WorkerProbe(w.rank, node.me.name, w.child, self._board(local), node.logs.path(group.attempt, w.rank), w.log)
+            WorkerProbe(
+                w.rank, node.me.name, w.child, node.boards.get(local), node.logs.path(group.attempt, w.rank), w.log
+            )
             for local, w in enumerate(group.workers)
         ]
         context = WatchContext(node.me, state, probes, node.store, node.console.emit, node.wake)

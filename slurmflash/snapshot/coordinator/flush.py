@@ -25,8 +25,10 @@ def final_flush(tasks: Scheduler, begin: Begin, owner: object) -> Task[str]:
     """Returns what went wrong. The folders are flushed side by side, so one that hangs keeps no other waiting."""
     answers, errors = yield from tasks.ask(tasks.world.nodes, ListFolders())
     if not any(answers.values()):  # the silence may have been this node's own
-        answers, _ = yield from tasks.ask(errors, ListFolders())
+        answers, errors = yield from tasks.ask(errors, ListFolders())
     folders = {settings.dir: settings for found in answers.values() for settings in found}
+    if errors and not folders and tasks.world.checkpoints:
+        return f"{_UNSURE}: only {', '.join(node.name for node in errors)} may have it, which did not answer"
     failures: list[str] = []
 
     def one(settings: Ckpt) -> Task[None]:

@@ -26,6 +26,7 @@ from slurmflash.snapshot.storage.catalog import Commit, Marker
 
 _TRIES = 3
 _REGROUP_S = 5
+_ARCHIVE_TIMEOUTS = 100  # of ckpt.timeout: one request copies all that is due, perhaps over a slow link
 
 
 def locate(tasks: Scheduler, url: str, history: str, snapshot: SnapshotId) -> Task[plan.Held]:
@@ -184,7 +185,10 @@ class Persister:
             yield Until(lambda: self._to_archive)
             served = self._to_archive
             try:
-                yield from self._tasks.storage(ArchiveCommits(self.settings))
+                request, seconds = ArchiveCommits(self.settings), _ARCHIVE_TIMEOUTS * self.settings.timeout
+                _, errors = yield from self._tasks.call({self._tasks.here: request}, seconds)
+                if errors:
+                    raise errors[self._tasks.here]
                 self._to_retire += 1
             except SlurmflashError as error:
                 stay = f"The commits stay in {self.settings.dir} until it works"

@@ -166,6 +166,8 @@ class FolderSession:
         self.whole = self.planner.memory.id if self.planner.memory else None
         # Before a rewind nothing is persisted: that commit would be void, and might retire the step asked for.
         owed = [] if self.planner.rewinding else self.planner.owed
+        if not self.savers:  # a script may have deleted its commits, and an older one must not come back alone
+            owed = [snapshot for snapshot in owed if not self.persister.has_passed(status.history, snapshot)]
         self.persister.keep_only(owed)
         for snapshot in owed:
             self.persister.add(status.history, snapshot)

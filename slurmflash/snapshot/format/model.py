@@ -99,6 +99,7 @@ class World(Struct, frozen=True, kw_only=True):
     attempt: int = 0  # the agents' count, which the checkpoint folder's follows where it can
     managed: bool = True  # agents will see to it that memory is persisted when workers fail
     finished: bool = False  # the workers have done all their work, so no later attempt can make up for a lost save
+    checkpoints: bool = False  # the script is known to save
 
 
 class SessionStatus(Struct, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+import threading
 from pathlib import Path
 
 import filelock
@@ -13,6 +14,7 @@ from slurmflash.errors import UsageError
 from slurmflash.snapshot.memory.seals import is_sealed
 
 _LOCK_S = 2  # another job's sweep may hold the lock for a moment
+_UNLINK_S = 1
 
 
 def digest(text: str) -> str:
@@ -77,10 +79,16 @@ def remove(home: Path) -> None:
 
 
 def remove_slot(slot: Path) -> None:
-    with contextlib.suppress(OSError):
-        if slot.is_symlink():  # it was spilled to a disk
-            slot.readlink().unlink()
+    if slot.is_symlink():  # it was spilled to a disk, which may hang
+        thread = threading.Thread(target=_unlink, args=(slot.readlink(),), name="unlink", daemon=True)
+        thread.start()
+        thread.join(_UNLINK_S)
     slot.unlink(missing_ok=True)
+
+
+def _unlink(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        path.unlink()
 
 
 def _private(path: Path) -> bool:

@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import filelock
 from slurmflash.errors import PeerError, SlurmflashError, UsageError
 from slurmflash.net.address import listen
 from slurmflash.net.server import remote
+from slurmflash.proc.limits import raise_file_limit
 from slurmflash.snapshot.format.model import Peer, SessionKey
 from slurmflash.snapshot.memory.home import Home
 from slurmflash.snapshot.server.cache import LocalCache
@@ -36,6 +38,8 @@ class Saver:
         self.workers = 0
         self.crashed = False
         self.ending = False
+        self._attached = 0  # workers ever
+        self._news = False  # since `run` last looked
         self._home = home
         self._node: Peer | None = None
 
@@ -54,6 +58,7 @@ class Saver:
                 self.server.serve_peers(listener)
                 self._node = Peer(name=self.server.name, address=address, port=listener.getsockname()[1])
             self.workers += 1
+            self._attached += 1
             self.changed.notify_all()
             return self._node
 
@@ -61,20 +66,25 @@ class Saver:
         with self.changed:
             self.workers -= 1
             self.crashed |= crashed
-            self.changed.notify_all()
+            self._notify()
 
     def run(self) -> None:
         self.server.serve_workers(lambda: SaverService(self))
         self._home.sweep()
         with self.changed:
             self.changed.wait_for(lambda: self._node, _FIRST_WORKER_S)
-            idle_since = time.monotonic()
-            while self.workers or not self._done(time.monotonic() - idle_since):
-                was_busy = self.workers
-                self.changed.wait(_PROBE_S)
-                if was_busy:
-                    idle_since = time.monotonic()
-            self.ending = True
+        idle_since = time.monotonic()
+        while not self.ending:
+            # Without the lock: this asks the coordinator, which may itself be waiting to notify us.
+            attached, was_busy = self._attached, self.workers
+            done = not was_busy and self._done(time.monotonic() - idle_since)
+            with self.changed:
+                self.ending = done and attached == self._attached
+                if not (self.ending or self._news):
+                    self.changed.wait(_PROBE_S)
+                self._news = False
+            if was_busy:
+                idle_since = time.monotonic()
         self.server.close()
         statuses = [cache.session.status for cache in self.server.caches() if cache.session]
         safe = all(status and status.over and not status.failure for status in statuses)
@@ -97,6 +107,7 @@ class Saver:
 
     def _notify(self) -> None:
         with self.changed:
+            self._news = True
             self.changed.notify_all()
 
 
@@ -145,10 +156,18 @@ def _say(kind: str, text: str = "", /, **fields: Any) -> None:
             return  # whoever read the workers' output has gone, and persisting goes on
 
 
+def _crash(hook: threading.ExceptHookArgs) -> None:
+    """A saver with a dead thread would leave its workers waiting. They notice one that has ended."""
+    _say("error", f"the saver crashed: {''.join(traceback.format_exception(hook.exc_value))}")
+    os._exit(1)
+
+
 def main() -> int:
     # Slurm and terminals signal every process of a job, which is just when there is most to persist.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
+    raise_file_limit()
+    threading.excepthook = _crash
     try:
         home = Home(Path(sys.argv[1]))
     except filelock.Timeout:

@@ -102,9 +102,12 @@ class WorkerService(Service):
         if leased is client.ahead and not self._admit(seal.id.serial, request.sharers):
             return None
         session = client.cache.current(client.key)
-        if (deleted := not os.path.exists(request.path)) and request.repeatable:
+        slot = next(slot for slot in leased if str(slot.path) == request.path)
+        if deleted := not os.path.exists(slot.path):
+            slot.path.unlink(missing_ok=True)  # the link to a spilled slot, so that the pool forgets that too
+        if deleted and request.repeatable:
             return None
-        leased.remove(slot := next(slot for slot in leased if str(slot.path) == request.path))
+        leased.remove(slot)
         client.sealed = seal.id.serial
         slot.layout = request.layout
         client.cache.pool.unpin(slot, None if deleted else seal)  # then the coordinator finds it incomplete

@@ -70,7 +70,8 @@ class MetadataBuilder:
 
 def _assemble(parts: list[tuple[list[int], bytes]]) -> tuple[bytes, list[str]]:
     if sum(len(data) for _, data in parts) > _HEAVY:
-        with contextlib.suppress(OSError, subprocess.SubprocessError):  # as when Slurm signals all of a job's processes
+        # Slurm may signal all of a job's processes, and a site's Python may print at its start.
+        with contextlib.suppress(OSError, subprocess.SubprocessError, msgspec.DecodeError):
             command, given = module_command("slurmflash.snapshot.storage.metadata"), msgspec.msgpack.encode(parts)
             done = subprocess.run(command, input=given, capture_output=True, timeout=_HELPER_S, check=True)
             return msgspec.msgpack.decode(done.stdout, type=tuple[bytes, list[str]])
