@@ -19,6 +19,7 @@ from slurmflash.net.client import Client
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose
 from slurmflash.rendezvous.records import Launch, Policy
+from slurmflash.snapshot.coordinator.messages import ListFolders
 from slurmflash.store import open_store
 
 ADA, BOB, READER = User(61001, (TEAM,)), User(61002, (TEAM,)), User(61003)
@@ -99,7 +100,7 @@ def test_a_team_mate_watches_stops_and_resumes_a_run(site, kind, umask):
     assert not (run / "tokens").exists()
     member = newest_state(first.store).members[0]
     with pytest.raises(PeerError, match="no answer to `folders`"):
-        Client("peer", (member.address, member.port), "").call("folders", object, 5)
+        Client("peer", (member.address, member.port), "").call(ListFolders(), 5)
 
     if kind == "acl" or not umask & 0o004:
         assert json.loads(cli(site, READER, "status", run, "--json"))["state"] == "running"

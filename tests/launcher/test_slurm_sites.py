@@ -13,6 +13,8 @@ from harness.jobs import cli, committed_steps
 pytestmark = pytest.mark.cluster
 QUICK = ["worker.per_node=1", "rdzv.dead_after=6", "slurm.poll=2"]
 WHERE = ["--", "/bin/sh", "-c", 'echo "on $SLURMFLASH_NODE in step $SLURM_STEP_ID"']
+_RELEASES = [RELEASES[0], pytest.param(RELEASES[1], marks=pytest.mark.further)]
+NEWER_OUTSIDE_CI = pytest.mark.parametrize("whole_site", _RELEASES, indirect=True)
 
 
 def own_script(cluster, options, *words, env=None):
@@ -34,6 +36,7 @@ def check_signals(cluster, stop, *settings):
     assert job.find(r"attempt (\d): ") == ["0"]
 
 
+@NEWER_OUTSIDE_CI
 def test_signals_reach_the_script_once_under_cgroups(site, tmp_path):
     check_signals(site, tmp_path / "stop")
 
@@ -60,6 +63,7 @@ def test_scancel_ends_cleanly_where_the_batch_script_does_not_exec(site, tmp_pat
     assert site.leftovers() == {}
 
 
+@NEWER_OUTSIDE_CI
 def test_a_worker_that_outgrows_the_memory_limit_is_named_and_restarted(site):
     greedy = "import os, time\nif os.environ['SLURMFLASH_ATTEMPT'] == '0': b'x' * (1 << 30)\nprint('it fits')"
     job = own_script(site, "-N1 --mem=400M", *QUICK, "--", sys.executable, "-c", greedy).wait()
@@ -110,6 +114,7 @@ def test_a_save_in_memory_outlives_a_whole_switch(site, tmp_path):
     assert restored[0]["source"] == "memory", "the other switch had a copy of everything"
 
 
+@NEWER_OUTSIDE_CI
 def test_a_failed_srun_is_tried_again_after_longer_and_longer_pauses(site, tmp_path):
     flaky = 'case "$*" in *=n2*slurmflash.agent) date +%s.%N >>$0.at; [ $(wc -l <$0.at) = 3 ] || exit 1; esac'
     job = site.sbatch(site.folder(), "-N2 -w n1,n2", *QUICK, *WHERE, env=site.wrapped("srun", tmp_path / "bin", flaky))
@@ -119,6 +124,7 @@ def test_a_failed_srun_is_tried_again_after_longer_and_longer_pauses(site, tmp_p
     assert second - first >= 1 and third - second >= 2
 
 
+@pytest.mark.further
 def test_steps_whose_output_goes_elsewhere_count_as_started(cluster):
     settings = ["rdzv.timeout=8", "slurm.srun_args=--output=%N.out"]
     job = cluster.sbatch(cluster.folder(), "-N1 -w n1 -n3", *settings, "--", "sh", "-c", "sleep 9; echo slept").wait()
@@ -126,12 +132,14 @@ def test_steps_whose_output_goes_elsewhere_count_as_started(cluster):
     assert job.find("warning: the job asked for 3 tasks, but has 2 workers")
 
 
+@NEWER_OUTSIDE_CI
 def test_an_srun_that_never_starts_ends_the_job(site, tmp_path):
     env = site.wrapped("srun", tmp_path / "bin", "exec sleep 600")
     job = site.sbatch(site.folder(), "-N1", *QUICK, "rdzv.timeout=2", "slurm.max_requeues=0", *WHERE, env=env)
     assert job.wait(1).find(r"job failed: srun has started no job step within 2 s \(rdzv.timeout\)")
 
 
+@NEWER_OUTSIDE_CI
 def test_on_slingshot_without_a_job_network_all_nodes_share_one_step(site, tmp_path):
     slingshot = '[ "$2" = config ] && $real "$@" | sed "s,^SwitchType .*,SwitchType = switch/hpe_slingshot," && exit'
     env = site.wrapped("scontrol", tmp_path / "bin", slingshot)
@@ -146,7 +154,7 @@ def test_on_slingshot_without_a_job_network_all_nodes_share_one_step(site, tmp_p
 @pytest.mark.parametrize(
     "loss", ["none", pytest.param("down", marks=pytest.mark.further), pytest.param("reboot", marks=pytest.mark.further)]
 )
-@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("release", _RELEASES)
 def test_nodes_share_steps_where_srun_has_few_ports(release, tmp_path, loss):
     cluster = Cluster(6, "--cgroups", release=release, conf="SrunPortRange=61000-61019")  # 8 sruns would need 32
     try:
@@ -215,6 +223,7 @@ def test_a_working_folder_that_the_user_chose_for_the_container_stays(cluster, t
     assert cluster.sbatch(folder, "-N1", *QUICK, setting, "--", "train.py", env=env).wait().find(r"\] in /code\n")
 
 
+@pytest.mark.further
 def test_finetuning_in_containers_outlives_a_worker_and_a_node(cluster, cluster_bucket, tmp_path):
     from huggingface_hub import constants, snapshot_download
 
