@@ -99,7 +99,7 @@ def test_a_team_mate_watches_stops_and_resumes_a_run(site, kind, umask):
     assert len(homes) == 2 and all("denied" in call(site, BOB, "ls", home, status=2) for home in homes)
     assert not (run / "tokens").exists()
     member = newest_state(first.store).members[0]
-    with pytest.raises(PeerError, match="no answer to `folders`"):
+    with pytest.raises(PeerError, match="no answer to `ListFolders`"):
         Client("peer", (member.address, member.port), "").call(ListFolders(), 5)
 
     if kind == "acl" or not umask & 0o004:

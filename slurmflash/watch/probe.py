@@ -30,17 +30,20 @@ Condition = Literal["running", "stopped", "exited", "unwatched"]
 
 
 class WorkerProbe:
-    def __init__(self, rank: int, node: str, child: Child, board: mmap.mmap | None, log: str, log_url: str) -> None:
+    def __init__(
+        self, rank: int, node: str, child: Child, board: Path, memory: mmap.mmap | None, log: str, log_url: str
+    ) -> None:
         self.rank = rank
         self._node = node
         self._child = child
-        self._board = board
+        self._board = board  # the worker's socket and stack dump lie beside it
+        self._memory = memory
         self._flight, self._flight_url = (f"{os.path.dirname(at)}/flight-record-{rank}" for at in (log, log_url))
         self._seen: tuple[int, Condition] = (0, "running")
         self._since = time.monotonic()
 
     def read(self, since: int | None = None) -> progress.Reading:
-        return progress.read(self._board[:], since) if self._board else progress.Reading()
+        return progress.read(self._memory[:], since) if self._memory else progress.Reading()
 
     def forget(self) -> None:
         """The time so far does not count as quiet."""

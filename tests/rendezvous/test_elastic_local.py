@@ -103,7 +103,7 @@ def test_a_job_outlives_an_outage_of_the_store_and_shrinks_and_grows_again(machi
     assert run.state.attempt == attempt
 
     second.kill()
-    assert run.trains_on(1) == ["a"]
+    run.expect(r"(?s)lost b; attempt \d: 1 rank on a.*resumed at step")
     start("c")
     assert run.trains_on(2) == ["a", "c"]
     run.stop()

@@ -229,7 +229,7 @@ def stuck_probe(folder):
     board.cells[progress.PID], board.cells[progress.STEPS] = os.getpid(), 1
     mapped = progress.create_board(folder / "board")
     (folder / "board").write_bytes(memory)
-    return WorkerProbe(0, "n0", SimpleNamespace(pid=2**22 + 1, status=None), mapped, "log", "log")
+    return WorkerProbe(0, "n0", SimpleNamespace(pid=2**22 + 1, status=None), folder / "board", mapped, "log", "log")
 
 
 def test_no_hang_is_declared_while_parked_or_with_the_store_away(tmp_path):

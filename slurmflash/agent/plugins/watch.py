@@ -26,7 +26,7 @@ class Watch(Plugin):
         self._watchers: tuple[WatchContext, HangWatcher, StragglerWatcher] | None = None
 
     def environment(self, state: State, local_rank: int) -> dict[str, str]:
-        board = self._node.home.path / f"board-{local_rank}"
+        board = self._board(local_rank)
         try:
             self._node.boards[local_rank] = progress.create_board(board)
         except OSError as error:
@@ -60,11 +60,20 @@ class Watch(Plugin):
             self._watchers[0].ended.set()
         self._watchers = None
 
+    def _board(self, local_rank: int) -> Path:
+        return self._node.home.path / f"board-{local_rank}"
+
     def _start(self, state: State, group: WorkerGroup) -> tuple[WatchContext, HangWatcher, StragglerWatcher]:
         node, config = self._node, self._job.config
         probes = [
             WorkerProbe(
-                w.rank, node.me.name, w.child, node.boards.get(local), node.logs.path(group.attempt, w.rank), w.log
+                w.rank,
+                node.me.name,
+                w.child,
+                self._board(local),
+                node.boards.get(local),
+                node.logs.path(group.attempt, w.rank),
+                w.log,
             )
             for local, w in enumerate(group.workers)
         ]
