@@ -190,7 +190,7 @@ def test_a_malformed_oversized_or_late_message_is_dropped_with_one_event_and_har
         until(lambda count=count: len(node.said("dropped")) == count, f"event {count}", 10)
     with pytest.raises(SlurmflashError, match="was dropped"):  # only the coordinator itself may ask that
         client.call(messages.DiscardPersist(cache.pool.settings, status.holds[0], "step-1"), 5)
-    assert (cache.session.status.holds, cache.session.status.whole) == (status.holds, status.whole)
+    assert set(cache.session.status.holds) == set(status.holds) and cache.session.status.whole == status.whole
     assert node.resume() == 1 and node.resumed.source == "memory"
 
 

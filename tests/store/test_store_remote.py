@@ -117,7 +117,7 @@ def test_two_nodes_commit_through_a_mount_each_of_one_bucket(machine, s3_server,
 
     with contextlib.ExitStack() as stack:
         for name in "ab":
-            stack.enter_context(bucket_mount(s3_server, bucket, tmp_path / name, "--dir-cache-time=0s"))
+            stack.enter_context(bucket_mount(s3_server, bucket, tmp_path / name, "--dir-cache-time=5ms"))
         jobs = [start(name) for name in "ab"]
         assert [job.wait().events("persist_failed") for job in jobs] == [[], []]
     assert committed_steps(f"s3://{bucket}/c")[-1] == 10 and cli("ckpt", "verify", f"s3://{bucket}/c").returncode == 0
