@@ -21,9 +21,9 @@ import psutil
 
 from slurmflash.bundled import module_command
 from slurmflash.proc import LONGEST_MESSAGE, runner, warmth
-from slurmflash.proc.signals import FOR_SCRIPTS, on_script_signal
+from slurmflash.proc.signals import FOR_SCRIPTS, die_with_parent, on_script_signal
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_CHILD_SUBREAPER = 36
 _IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _QUIET_S = 1  # by then the children have started, and have CPU to spare
 _SAME_SIGNAL_S = 1  # within this time, a signal counts as one that came by two ways
@@ -166,7 +166,7 @@ class Parent:
                 signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         if not pid:
             os.setpgid(0, 0)
-            _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            die_with_parent(signal.SIGKILL)
             if os.getppid() != self._pid:
                 os._exit(1)
             for line in self._standbys.values():
