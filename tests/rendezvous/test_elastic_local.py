@@ -65,6 +65,7 @@ def test_agents_crash_freeze_leave_and_are_refused_on_bare_metal(machine):
     os.kill(agents["b"].process.pid, signal.SIGKILL)
     agents["b"] = start("b")
     run.trains_on(3, after=0)
+    until(lambda: len(run.events("restore")) >= 3, "each agent to write its restore event")
     assert [event["source"] for event in run.events("restore")] == ["memory"] * 3, "it finds its slots"
 
     agents["d"] = start("d")

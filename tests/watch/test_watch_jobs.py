@@ -9,7 +9,7 @@ import sys
 
 import pytest
 import torch
-from harness import SCRIPTS
+from harness import SCRIPTS, until
 from harness.jobs import cli
 
 from slurmflash import progress
@@ -74,7 +74,7 @@ def test_by_default_only_a_job_that_cannot_go_on_is_restarted(machine):
     job = machine.run(*QUICK, *settings, "--", program, *script)
 
     job.expect("step 4 done")
-    assert [event["ranks"] for event in job.events("quiet")][-1] == [1]
+    assert [event["ranks"] for event in until(lambda: job.events("quiet"), "the quiet event")][-1] == [1]
     seen = cli("stacks", machine.run_dir, "--json")
     assert seen.returncode == 0, seen.stderr
     ranks = json.loads(seen.stdout)["ranks"]
