@@ -60,7 +60,12 @@ class Store(ABC):
                     raise StoreError(f"cannot copy {self.url(source)}: it is missing or cut short")
                 yield data
 
-        self.put_from(key, size, chunks)
+        if not self.link(source, key, size):
+            self.put_from(key, size, chunks)
+
+    def link(self, source: str, key: str, size: int) -> bool:
+        """As `copy`, by a hard link or within the server. False if this store can do neither."""
+        return False
 
     def keeps_deleted(self) -> bool:
         """Whether it is known to keep, for good, what is deleted or replaced."""

@@ -24,7 +24,7 @@ from slurmflash.store.base import FOLDER, UNFINISHED, NoCreateOnce, Store
 from slurmflash.store.pipeline import Ready, in_pieces
 
 T = TypeVar("T")
-_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.ENOTSUP, errno.ENOSYS)
+_NO_LINKS = (errno.EPERM, errno.EXDEV, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 _DIRECT_FROM = 4 << 20
 _BLOCK = 4096
 _CHUNK = 64 << 20
@@ -60,8 +60,8 @@ class FolderStore(Store):
 
         self._retried("write", key, request)
 
-    def copy(self, source: str, key: str, size: int) -> None:
-        def link() -> bool:
+    def link(self, source: str, key: str, size: int) -> bool:
+        def request() -> bool:
             staged = os.path.join(folder := self._folder_of(key), UNFINISHED + secrets.token_hex(8))
             try:
                 self._look_again(source)
@@ -78,8 +78,7 @@ class FolderStore(Store):
             _sync_folder(folder)
             return True
 
-        if not self._retried("write", key, link):
-            super().copy(source, key, size)
+        return self._retried("write", key, request)
 
     @cached_property
     def has_links(self) -> bool:

@@ -74,7 +74,7 @@ class S3Store(Store):
 
         self._in_parts(key, size, chunks(max(_PART, -(-size // _MOST_PARTS))), send)
 
-    def copy(self, source: str, key: str, size: int) -> None:
+    def link(self, source: str, key: str, size: int) -> bool:
         origin: dict[str, Any] = {"CopySource": {"Bucket": self._bucket, "Key": self._prefix + source}}
         length = max(_COPIED_PART, -(-size // _MOST_PARTS))
 
@@ -89,9 +89,8 @@ class S3Store(Store):
             self._retried("write", key, lambda: self._call("copy_object", key, **origin))
 
         if size > length and self._supported("part copies", in_parts):
-            return
-        if size > _LARGEST_COPY or not self._supported("copies", whole):
-            super().copy(source, key, size)
+            return True
+        return size <= _LARGEST_COPY and self._supported("copies", whole)
 
     def _supported(self, feature: str, use: Callable[[], None]) -> bool:
         """Uses a feature that some servers lack. False if this is one of them."""

@@ -21,6 +21,7 @@ from slurmflash.snapshot.format.model import SessionKey, SessionStatus, Snapshot
 from slurmflash.snapshot.memory.pool import Pool
 from slurmflash.snapshot.server.peers import Peers
 from slurmflash.snapshot.server.sharing import Sharers, Sharing
+from slurmflash.snapshot.storage.unchanged import StoredFiles
 
 _PROBE_S = 5
 _GATHER_S = 0.25  # for this node's other ranks to make the same save, so that one message reports them all
@@ -48,6 +49,7 @@ class LocalCache:
     def __init__(self, pool: Pool, peers: Peers, changed: Callable[[], None]):
         self.url = pool.settings.dir
         self.pool = pool
+        self.stored = StoredFiles()
         self.session: NodeSession | None = None
         self.trained: NodeSession | None = None  # the last session of the latest workers, which outlives a flush
         self.fetching = threading.Lock()

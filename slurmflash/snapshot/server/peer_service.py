@@ -76,13 +76,15 @@ class PeerService(Service):
     @remote
     def write(self, request: messages.WriteFiles) -> None:
         self._server.repair()
-        pool = self._server.cache(request.url).pool
-        transfer.write(pool, self._server.store_for(pool.settings), request, self._server.name)
+        cache = self._server.cache(request.url)
+        store = self._server.store_for(cache.pool.settings)
+        transfer.write(cache.pool, store, cache.stored, request, self._server.name)
 
     @remote
     def download(self, request: messages.DownloadFiles) -> None:
-        pool = self._server.cache(request.url).pool
-        transfer.download(pool, self._server.store_for(pool.settings), request.folder, request.wanted)
+        cache = self._server.cache(request.url)
+        store = self._server.store_for(cache.pool.settings)
+        transfer.download(cache.pool, store, cache.stored, request.folder, request.wanted)
 
     @remote
     def mirror(self, request: messages.MirrorFiles) -> bool:

@@ -16,8 +16,9 @@ from slurmflash.snapshot.memory.pool import Pool
 from slurmflash.snapshot.server.messages import FileInMemory, ReadFile
 from slurmflash.snapshot.server.peers import Peers
 from slurmflash.snapshot.storage import metadata
-from slurmflash.snapshot.storage.catalog import checksum, summed
+from slurmflash.snapshot.storage.catalog import summed
 from slurmflash.snapshot.storage.integrity import checked
+from slurmflash.snapshot.storage.unchanged import StoredFiles
 from slurmflash.store import Store
 
 T = TypeVar("T")
@@ -25,15 +26,13 @@ _Fill = Callable[[File, memoryview, Callable[[int], None]], None]
 _PARALLEL = 4
 
 
-def write(pool: Pool, store: Store, request: WriteFiles, node: str) -> None:
+def write(pool: Pool, store: Store, stored: StoredFiles, request: WriteFiles, node: str) -> None:
     """Writes the marker's files straight from their slots, and then the marker, with their checksums."""
     marker, folder = request.marker, request.folder
 
     def write_file(file: File) -> File:
-        with pool.reading(request.history, marker.id, file.name) as view, ThreadPoolExecutor(1, "checksum") as beside:
-            summing = beside.submit(checksum, view)
-            store.put(f"{folder}/{file.name}", view)
-        return replace(file, checksum=summing.result())
+        with pool.reading(request.history, marker.id, file.name) as view:
+            return stored.write(store, folder, file, view)
 
     def read(name: str, start: int, length: int) -> bytes:
         with pool.reading(request.history, marker.id, name, start, length) as view:
@@ -50,7 +49,7 @@ def write(pool: Pool, store: Store, request: WriteFiles, node: str) -> None:
     )
 
 
-def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
+def download(pool: Pool, store: Store, stored: StoredFiles, folder: str, wanted: Seal) -> None:
     """Raises DamagedError, naming the file, unless every byte is as it was committed."""
 
     def fill(file: File, target: memoryview, await_room: Callable[[int], None]) -> None:
@@ -62,6 +61,7 @@ def download(pool: Pool, store: Store, folder: str, wanted: Seal) -> None:
         with contextlib.closing(store.fill(key, target, await_room)) as pieces:
             for _ in checked(store.url(key), file, pieces):
                 pass
+        stored.note(store, folder, file, target)
 
     here = {file.name for seal in pool.seals(wanted.id) if seal.history == wanted.history for file in seal.files}
     wanted = replace(wanted, files=tuple(file for file in wanted.files if file.name not in here))
