@@ -111,6 +111,7 @@ def test_lightning(machine):
     assert os.path.exists(stops["out"].find("^best (.*)")[0])
 
 
+@pytest.mark.frameworks
 def test_distilgpt2_through_the_loss_of_a_node(machine, monkeypatch):
     """The node that is lost has rank 0, and so all of the weights. They come back from its mirror."""
     from huggingface_hub import snapshot_download

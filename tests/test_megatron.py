@@ -205,6 +205,7 @@ def deep_pipeline(stage, name, layout, per_node):
     assert_ends_undisturbed(stage, name, layout, after=0)
 
 
+@pytest.mark.frameworks
 def test_a_deep_pipeline_outlives_lagging_storage_deleted_markers_and_a_lost_node(stage):
     deep_pipeline(stage, "deep", "tp2-pp4", per_node=2)
 

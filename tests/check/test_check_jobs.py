@@ -118,6 +118,7 @@ def test_one_slow_link_between_two_nodes_is_undecided(cluster):
 
 
 @pytest.mark.cluster
+@pytest.mark.further
 def test_in_a_batch_script_it_starts_the_steps_and_names_a_node_that_never_shows_up(cluster):
     folder = cluster.folder()
     (prolog := folder / "prolog").write_text('#!/bin/sh\n[ "$SLURMD_NODENAME" != n3 ]\n')

@@ -85,9 +85,10 @@ def test_each_parallelism_resumes_exactly_and_loads_on_other_sizes(machine, buck
 @pytest.mark.skipif(not HSDP, reason="this torch cannot train HSDP on CPUs")
 @pytest.mark.parametrize(
     ("nodes", "per_node", "kinds"),
-    [(1, 8, ["hsdp2", "pp+fsdp+tp"]), pytest.param(2, 8, ["hsdp2", "hsdp4"], marks=pytest.mark.further)],
+    [(1, 8, ["hsdp2", "pp+fsdp+tp"]), (2, 8, ["hsdp2", "hsdp4"])],
     ids=["8", "16"],
 )
+@pytest.mark.further
 def test_replicas_do_not_download(machine, s3_server, bucket, nodes, per_node, kinds):
     tasks, ranks = [f"{kind}=s3://{bucket}/{kind}" for kind in kinds], nodes * per_node
     first = run(machine, nodes, per_node, tasks, hidden=4800)

@@ -93,6 +93,7 @@ def test_an_s3_server_that_ignores_the_condition(monkeypatch, capsys):
 
 
 @pytest.mark.cluster
+@pytest.mark.further
 def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_is_not_shared(cluster):
     folder = cluster.folder()
 

@@ -18,11 +18,11 @@ TWO_BY_TWO = ["nodes.local=2", "worker.per_node=2"]
 @pytest.mark.parametrize(
     ("case", "with_state"),
     [
-        ("only-rank-0-has-state", "0"),
-        ("only-rank-0-calls", "0123"),
+        pytest.param("only-rank-0-has-state", "0", marks=pytest.mark.further),
+        pytest.param("only-rank-0-calls", "0123", marks=pytest.mark.further),
         ("all-load-but-rank-0-saves", "0123"),
         ("half-have-none", "02"),
-        ("different-keys", "0123"),
+        pytest.param("different-keys", "0123", marks=pytest.mark.further),
     ],
 )
 def test_ranks_with_unequal_state_commit_and_resume(machine, case, with_state):
