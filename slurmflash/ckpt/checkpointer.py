@@ -15,6 +15,7 @@ from slurmflash.ckpt import link, memory
 from slurmflash.ckpt.load.reader import SourceReader
 from slurmflash.ckpt.load.restore import Restore
 from slurmflash.ckpt.load.saved import Saved
+from slurmflash.ckpt.missing import missing
 from slurmflash.ckpt.save.writer import Wanted, Writer, park
 from slurmflash.ckpt.session import Session
 from slurmflash.ckpt.settings import check_pin, settings_for, target
@@ -25,7 +26,6 @@ from slurmflash.errors import CheckpointError, StateError, UsageError
 from slurmflash.snapshot.coordinator.messages import QUICK_S
 from slurmflash.snapshot.format.model import About, Rewind
 from slurmflash.snapshot.server import messages
-from slurmflash.store.records import printable
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,8 @@ class Checkpointer:
             raise UsageError(f"ranks={list(savers)} must name some of the ranks 0 to {world_size - 1}")
         self._about = About(world_size=world_size, savers=savers)
         self._rng = rng
+        self._seeding: dict[str, int] = {}  # of the generators, as the script had them before its first load or save
+        self._checks_state = self._rank == self._about.ranks[0]  # at the next save, for what it lacks
         self._allow_pickle = allow_pickle
         session = self._session = Session(self._settings, self._rank, self._about)
         self._writer = Writer(session.link, self._settings, self._rank, self._about, session.mappings)
@@ -104,16 +106,17 @@ class Checkpointer:
             strict: Whether keys that only the checkpoint has are an error.
         """
         skip, init_skip = ({keys} if isinstance(keys, str) else set(keys) for keys in (skip, init_skip))
-        done = self._load(state, None if step is None else Rewind("read", target("step", step)), skip, strict)
-        if done is None and init_from is not None:
-            from slurmflash.ckpt.convert import initial  # most starts do without it
+        with self._loading():
+            done = self._load(state, None if step is None else Rewind("read", target("step", step)), skip, strict)
+            if done is None and init_from is not None:
+                from slurmflash.ckpt.convert import initial  # most starts do without it
 
-            path, retry_for = os.fspath(init_from), self._settings.retry_for
-            with progress.phase("checkpoint", self._settings.timeout):
-                filled = initial.init_from(
-                    state, path, skip | init_skip, strict=strict, retry_for=retry_for, pickled=self._allow_pickle
-                )
-            self._tell("init", f"there is no checkpoint yet; took {', '.join(filled) or 'nothing'} from {path}")
+                path, retry_for = os.fspath(init_from), self._settings.retry_for
+                with progress.phase("checkpoint", self._settings.timeout):
+                    filled = initial.init_from(
+                        state, path, skip | init_skip, strict=strict, retry_for=retry_for, pickled=self._allow_pickle
+                    )
+                self._tell("init", f"there is no checkpoint yet; took {', '.join(filled) or 'nothing'} from {path}")
         self._loaded = (state, skip, strict)
         self._expect(state)
         return done
@@ -131,7 +134,8 @@ class Checkpointer:
             raise UsageError("rollback needs the state, as load has not been called: rollback(state)")
         loaded, skip, strict = self._loaded or ({}, (), True)
         rewind = Rewind("rollback", target("to", to), self._session.step)
-        step = self._load(loaded if state is None else state, rewind, skip, strict)
+        with self._loading():
+            step = self._load(loaded if state is None else state, rewind, skip, strict)
         assert step is not None
         return step
 
@@ -143,9 +147,10 @@ class Checkpointer:
         """
         self.wait_for_copy()
         try:
-            if not (reader := self._session.reader(None)) or not (saved := Saved.root(reader).find(key)):
-                return default
-            return Restore(reader, (), self._allow_pickle).value(saved)
+            with self._session.explained("peek"):
+                if not (reader := self._session.reader(None)) or not (saved := Saved.root(reader).find(key)):
+                    return default
+                return Restore(reader, (), self._allow_pickle).value(saved)
         finally:
             self._session.done_reading("", 0)
 
@@ -164,9 +169,10 @@ class Checkpointer:
             raise StateError(f"cannot save step {step}{after}: steps count up from 0")
         if pin is not None:
             check_pin(pin)
-        self.wait_for_copy()
-        session.open()
-        due, timed = session.pace.due()
+        with session.explained("save"):
+            self.wait_for_copy()
+            session.open()
+            due, timed = session.pace.due()
         if not (due or persist or pin):
             session.pace.pass_over(state)
             session.step = step
@@ -234,14 +240,27 @@ class Checkpointer:
             self.close()
 
     def _save(self, step: int, state: Mapping[Any, Any], wanted: Wanted) -> None:
-        with memory.uncollected(), progress.saving(step), self._session.saving(step) as serial:
+        session = self._session
+        with memory.uncollected(), progress.saving(step), session.explained("save"), session.saving(step) as serial:
             walk = Walk(state, self._about.world_size, self._allow_pickle)
             self._hooks.remove()
             self._session.pace.forget()
-            random = generators.capture() if self._rng else None
+            random = generators.capture() | {"seeding": self._seeded()} if self._rng else None
             parks = self._writer.save(self._session.open(), serial, step, walk, random, wanted)
+        checks, self._checks_state = self._checks_state, False
+        if checks and session.alone and (lacking := missing(state, walk)):
+            self._tell("warning", f"the saved state lacks {'; '.join(lacking)}. A resume will not restore that")
         if parks:
             park(step)
+
+    def _seeded(self) -> dict[str, int]:
+        if self._rng and not self._seeding:
+            self._seeding = generators.seeding()
+        return self._seeding
+
+    def _loading(self) -> contextlib.AbstractContextManager[None]:
+        self._seeded()
+        return self._session.loading()
 
     @memory.uncollected()
     def _load(
@@ -265,15 +284,16 @@ class Checkpointer:
 
     def _tell(self, kind: str, text: str) -> None:
         if self._rank == self._about.ranks[0]:
-            self._session.link.client.call(messages.RecordEvent(kind, printable(text)), QUICK_S)
+            self._session.tell(text, kind)
 
     def _restore_generators(self, reader: SourceReader) -> None:
         source = reader.source
-        saved = reader.index_of(source.about.ranks[0] if reader.rank is None else reader.rank).get("generators")
+        ranks = source.about.ranks if reader.rank is None else [reader.rank]
+        saved = [state for rank in ranks if (state := reader.index_of(rank).get("generators"))]
         if saved and reader.rank is None:
-            generators.reseed(saved, source.id.step, self._rank)
+            generators.reseed(saved, self._seeded(), source.id.step, self._rank)
         elif saved:
-            generators.restore(saved)
+            generators.restore(saved[0])
 
     def _expect(self, state: Mapping[Any, Any]) -> None:
         """Readies slots for the first save."""

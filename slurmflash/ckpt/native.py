@@ -75,6 +75,7 @@ class NativeCheckpointer(Checkpointer):
         settings["overlap"] = False  # the optimizers, which would have to wait for the copy, are not in the state
         super().__init__(dir, ranks=ranks, rng=rng, allow_pickle=allow_pickle, **settings)
         self._memory_steps = memory_steps or 1
+        self._checks_state = False  # the framework decides what it saves
 
     def due(self, step: int, *, persist: bool = False) -> Wanted | None:
         """What to pass to `write`, if this step is to be saved. Every saver asks alike, and gets the same answer."""
@@ -83,10 +84,11 @@ class NativeCheckpointer(Checkpointer):
             return None
         if step < session.step:
             raise StateError(f"cannot save step {step} after step {session.step}: steps count up from 0")
-        session.open()
-        if step % self._memory_steps and not persist:
-            return None
-        due, timed = session.pace.due()
+        with session.explained("save"):
+            session.open()
+            if step % self._memory_steps and not persist:
+                return None
+            due, timed = session.pace.due()
         return Wanted(persist, timed) if due or persist else None
 
     def write(
@@ -130,7 +132,7 @@ class NativeCheckpointer(Checkpointer):
     def reading(self) -> Iterator[Found | None]:
         """The newest whole snapshot, which stays in memory until the block ends."""
         began, origin = time.monotonic(), ""
-        with progress.phase("checkpoint"):
+        with progress.phase("checkpoint"), self._loading():
             try:
                 reader = self._session.reader(None)
                 with progress.phase("checkpoint", self._settings.timeout):  # the framework's loader may hang
@@ -148,7 +150,7 @@ class NativeCheckpointer(Checkpointer):
 
     def newest(self) -> tuple[int, Publication] | None:
         """The step that `reading` would give, and its names."""
-        with progress.phase("checkpoint"):
+        with progress.phase("checkpoint"), self._session.explained("load"):
             try:
                 reader = self._session.reader(None)
                 return (reader.source.id.step, reader.source.about.shown or Publication()) if reader else None

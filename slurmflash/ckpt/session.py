@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from slurmflash import progress
-from slurmflash.ckpt import link
+from slurmflash.ckpt import link, waits
 from slurmflash.ckpt.load.reader import SourceReader
 from slurmflash.ckpt.memory import Mappings
 from slurmflash.ckpt.save.pace import SavePace
@@ -20,6 +20,7 @@ from slurmflash.snapshot.coordinator.messages import QUICK_S, OpenSession
 from slurmflash.snapshot.format.model import About, Rewind, SessionKey, Source
 from slurmflash.snapshot.server import messages
 from slurmflash.snapshot.server.messages import Opened
+from slurmflash.store.records import printable
 
 _READ_TRIES = 5
 _openings: Counter[str] = Counter()  # of this process, for each checkpoint folder
@@ -56,6 +57,32 @@ class Session:
             self._serial = self.link.client.call(messages.GetLastSealed(), QUICK_S)
         return self._serial
 
+    @property
+    def alone(self) -> bool:
+        """No other folder is open in this process, which might hold the rest of the training state."""
+        return _hosts.keys() <= {self._settings.dir}
+
+    def tell(self, text: str, kind: str = "warning") -> None:
+        self.link.client.call(messages.RecordEvent(kind, printable(text)), QUICK_S)
+
+    def explained(self, call: str) -> contextlib.AbstractContextManager[None]:
+        return waits.explained(call, self._rank, self.link.client, self.tell)
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        """Around a `reader` and all that is done with it. The ranks leave it together."""
+        barrier = None  # the other ranks may have no further Checkpointer
+        if self.opened or not self._host():
+            barrier = waits.LoadBarrier(self._settings.dir, self.link.generation, self._rank, self._about)
+        try:
+            with self.explained("load"):
+                yield
+        finally:
+            if barrier:
+                barrier.leave()
+        if barrier:
+            barrier.wait(self._settings.timeout, self.tell)
+
     def open(self, rewind: Rewind | None = None) -> Opened:
         if self.closed:
             raise CheckpointError("this Checkpointer is closed")
@@ -86,18 +113,14 @@ class Session:
         if self.closed or not (self.serial or (owes and self.opened)):
             return ""
         limit = self._settings.saver_timeout + 6 * self._settings.timeout
-        with progress.phase("checkpoint"):
+        with progress.phase("checkpoint"), self.explained("wait"):
             return self.link.client.call(messages.AwaitCommits(self.serial, flush), limit)
 
     def reader(self, rewind: Rewind | None) -> SourceReader | None:
         """Call `done_reading` afterwards, whatever happens."""
-        host = _hosts.get(self._settings.dir, self)
-        beside = host is not self and (host.link.socket, host.link.generation) == (
-            self.link.socket,
-            self.link.generation,
-        )
-        if not self.saves or (beside and not self.opened and not (rewind and rewind.kind == "rollback")):
-            source = self._borrow(host._about if beside else self._about, rewind)
+        host = self._host()
+        if not self.saves or (host and not self.opened and not (rewind and rewind.kind == "rollback")):
+            source = self._borrow((host or self)._about, rewind)
         else:
             if self.serial or rewind or self._chosen:  # this opening began somewhere else
                 if (failure := self.settle(flush=False)) and not rewind:
@@ -125,6 +148,12 @@ class Session:
         self.pace.forget()
         self.link.close()
         self.mappings.keep(())
+
+    def _host(self) -> "Session | None":
+        """Another Checkpointer of this process that has the folder open."""
+        host = _hosts.get(self._settings.dir, self)
+        same = (host.link.socket, host.link.generation) == (self.link.socket, self.link.generation)
+        return host if same and host is not self else None
 
     def _borrow(self, about: About, rewind: Rewind | None) -> Source | None:
         for _ in range(_READ_TRIES - 1):

@@ -35,6 +35,7 @@ class Client:
 
     def __init__(self, who: str, address: str | tuple[str, int], token: str = "") -> None:
         self.who = who if isinstance(address, str) else f"{who} at {address[0]}:{address[1]}"
+        self.pending: dict[int, object] = {}  # the requests in progress, by thread
         self._address = address
         self._token = token
         self._lock = threading.Lock()
@@ -45,6 +46,7 @@ class Client:
     def call(self, request: Request[R], timeout: float, into: memoryview | None = None) -> R:
         """Raises the callee's own error, or PeerError. A bulk reply goes `into` the given memory."""
         kind: Any = type(request)
+        self.pending[thread := threading.get_ident()] = request
         try:
             with self._connection(timeout) as connection:
                 connection.settimeout(timeout)
@@ -57,6 +59,8 @@ class Client:
             raise PeerError(f"{self.who} did not answer `{kind.__name__}` in time ({timeout:g} s at most)") from None
         except (OSError, *wire.MALFORMED) as fault:
             raise PeerError(f"no answer to `{kind.__name__}` from {self.who}: {fault}") from None
+        finally:
+            self.pending.pop(thread, None)
         if error:
             raise getattr(errors, error, SlurmflashError)(result)
         return result

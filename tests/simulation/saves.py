@@ -72,10 +72,7 @@ class ModelledServer:
         pass
 
     def status(self):
-        saved = bool(self._state) and self._saves.has_saved(self._state)
-        return CheckpointStatus(
-            opened=bool(self.seals), used=True, saved=saved, parked=self._parked, highest_step=self.step
-        )
+        return CheckpointStatus(opened=bool(self.seals), used=True, parked=self._parked, highest_step=self.step)
 
     def train(self, state):
         """One step of the worker. Returns whether it goes on."""

@@ -166,7 +166,7 @@ def test_close_does_not_save_a_later_state_under_an_earlier_step(node):
     with node.open(every="1h") as ckpt:
         ckpt.save(1, {"optim": optim}), ckpt.save(2, {"optim": optim})
         optim.step()
-    assert steps(node.folder) == [1] and "step 2 is not saved" in node.said("warning")[0]
+    assert steps(node.folder) == [1] and "step 2 is not saved" in node.said("warning")[-1]
 
 
 def test_timed_persists_never_make_a_save_wait_for_storage(node, monkeypatch):
