@@ -5,7 +5,7 @@ import textwrap
 from slurmflash.agent.job import Job
 from slurmflash.errors import Status
 from slurmflash.rendezvous.driver import newest_state
-from slurmflash.rendezvous.records import Outcome, Phase, State
+from slurmflash.rendezvous.records import Outcome, Phase, State, Update
 from slurmflash.snapshot.storage import catalog
 from slurmflash.store import open_store
 
@@ -30,13 +30,18 @@ def news(state: State) -> str:
         text = f"attempt {state.attempt}: {_count(ranks, 'rank')} on {_names([m.name for m in state.members])}"
         if state.spares:
             text += f"; standing by: {_names([member.name for member in state.spares])}"
-        if cause.failure:
+        if state.update:
+            text += f"; if it fails before its first save, the job waits {state.policy.edit_timeout:g} s for an edit"
+        elif cause.failure:
             used = f"restart {state.failures} of {state.policy.max_restarts}"
             return f"{cause.text} (log: {cause.failure.log}); {used}, {text}"
         return text if cause.kind == "launch" else f"{cause.text}; {text}"
     if state.phase is Phase.PAUSING:
         return f"{cause.text}; the workers stop at their next save"
     if state.phase is Phase.SAVING and not state.outcome:
+        if state.update is Update.FAILED:
+            log = f" (log: {cause.failure.log})" if cause.failure else ""
+            return f"{cause.text}{log}; persisting what is in memory, then waiting {state.edit_wait}"
         return (
             f"{cause.text}, which leaves fewer than {state.policy.least} nodes (nodes.min); persisting "
             f"what is in memory, then waiting {state.policy.timeout:g} s (rdzv.timeout) for more"

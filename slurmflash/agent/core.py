@@ -44,7 +44,7 @@ from slurmflash.agent.messages import (
 )
 from slurmflash.errors import Status
 from slurmflash.rendezvous.core import Local, StopRequest
-from slurmflash.rendezvous.records import Cause, Failure, Member, Outcome, Phase, State
+from slurmflash.rendezvous.records import Cause, Failure, Member, Outcome, Phase, State, Update
 
 _START_S = 1800  # importing torch from a loaded shared file system can take many minutes
 _ROOT_CAUSE_S = 2
@@ -185,8 +185,16 @@ class AgentCore:
         if failure and failure != self.local.failure:
             self._report(failure=failure)
             self._emit("failure", attempt=workers.attempt, failure=msgspec.to_builtins(failure))
+        if self.state and self.state.update is Update.TRYING and self._is_proven(seen, self.state):
+            self._report(proven=workers.generation)
         if workers.finished and not seen.signal:
             self._report(finished=workers.generation)
+
+    def _is_proven(self, seen: Observation, state: State) -> bool:
+        """Code that has replaced other code works if it has saved, or if its saves cannot be seen and it runs on."""
+        if state.checkpoints or seen.checkpoints.used:
+            return seen.checkpoints.saved
+        return not self.local.failure and self._expired("start", self._settings.policy.edit_timeout)
 
     def _get_ready(self, seen: Observation, state: State) -> None:
         if self.local.ready == state.seq:

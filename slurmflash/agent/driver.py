@@ -113,6 +113,7 @@ class AgentDriver:
                 used=server.used,
                 asked=server.asked,
                 noticed=noticed,
+                saved=server.saved,
                 parked=server.parked,
                 flushing=server.flushing,
                 highest_step=server.highest_step,

@@ -37,6 +37,7 @@ class CheckpointStatus(Struct, frozen=True, kw_only=True):
     used: bool = False  # one of the current workers has
     asked: bool = False  # the script calls `should_stop`
     noticed: bool = False  # and has been told to stop
+    saved: bool = False  # all ranks have made a save in this generation
     parked: bool = False  # a worker waits at a save that all ranks have made
     flushing: bool = False  # a final flush is persisting from this node
     highest_step: int | None = None

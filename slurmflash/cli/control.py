@@ -1,4 +1,4 @@
-"""`slurmflash stop` and `slurmflash scale`: changing a running job, through its store alone."""
+"""`slurmflash stop`, `scale` and `restart`: changing a running job, through its store alone."""
 
 import argparse
 from collections.abc import Callable
@@ -21,7 +21,10 @@ def add_to(commands: Commands) -> None:
     stop.set_defaults(handler=_stop)
     scale = command(commands, "scale", "resize a job at its next save", _SCALE_EXAMPLES)
     scale.set_defaults(handler=_scale)
-    for parser in (stop, scale):
+    about = "restart a job's workers at their next save, with the edited code"
+    restart = command(commands, "restart", about, "slurmflash restart runs/a")
+    restart.set_defaults(handler=_restart)
+    for parser in (stop, scale, restart):
         parser.add_argument("dir", metavar="RUN_DIR", help="a folder or URL")
         parser.add_argument("--no-wait", action="store_true", help="return once the request is recorded")
     scale.add_argument("size", nargs="?", type=int, metavar="N", help="the number of nodes to train on")
@@ -33,6 +36,12 @@ def _stop(arguments: argparse.Namespace) -> int:
     from slurmflash.rendezvous import control
 
     return _request(arguments, control.stop)
+
+
+def _restart(arguments: argparse.Namespace) -> int:
+    from slurmflash.rendezvous import control
+
+    return _request(arguments, control.restart)
 
 
 def _scale(arguments: argparse.Namespace) -> int:
@@ -50,6 +59,7 @@ def _request(arguments: argparse.Namespace, change: "Callable[[State, set[str]],
     from slurmflash.config.values import location
     from slurmflash.errors import Status
     from slurmflash.rendezvous import control
+    from slurmflash.rendezvous.records import Update
     from slurmflash.store import open_store
 
     store = open_store(location("RUN_DIR", arguments.dir), retry_for=10)
@@ -58,5 +68,8 @@ def _request(arguments: argparse.Namespace, change: "Callable[[State, set[str]],
     if arguments.no_wait:
         return 0
     state = control.await_effect(store, asked)
+    if state.update is Update.FAILED and not state.outcome:
+        print(f"the job waits {state.edit_wait}")
+        return Status.FAILED if asked.update is Update.ASKED else 0
     print(state.outcome.text if state.outcome else announcements.news(state))
     return Status.FAILED if state.outcome and state.outcome.status == Status.FAILED else 0

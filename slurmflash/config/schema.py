@@ -88,7 +88,10 @@ class Rdzv:
     timeout: float = duration(600, "How long to wait for `nodes.min` nodes, or for a store that is needed.")
     settle: float = duration(10, "At the start, with `nodes.min` nodes there, how long to wait for more.")
     park_timeout: float = duration(
-        600, "To stop or resize, how long to wait for the next save before going on without it."
+        600, "To stop, resize or restart, how long to wait for the next save before going on without it."
+    )
+    edit_timeout: float = duration(
+        900, "If the code fails after `slurmflash restart`, before its first save: how long to wait for an edit."
     )
 
 

@@ -88,6 +88,7 @@ def plan(config: Config, command: Command, allocation: Allocation | None, submis
             dead_after=rdzv.dead_after,
             timeout=rdzv.timeout,
             settle=rdzv.settle,
+            edit_timeout=rdzv.edit_timeout,
         ),
         one_host=bool(config.nodes.local) or len(names) == 1,
         shared_console=len(names) > 1,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from slurmflash.errors import SlurmflashError, Status, StoreDenied, UsageError
 from slurmflash.rendezvous import rules
 from slurmflash.rendezvous.driver import newest_state, propose, standing_by
-from slurmflash.rendezvous.records import BEATS, Cause, Exclusion, Outcome, Phase, State
+from slurmflash.rendezvous.records import BEATS, Cause, Exclusion, Outcome, Phase, State, Update
 from slurmflash.store import Store
 
 _POLL_S = 0.2
@@ -15,6 +15,12 @@ _POLL_S = 0.2
 def stop(state: State, _: Collection[str] = ()) -> State:
     text = "stopped by `slurmflash stop`"
     return rules.pause(state, Cause(kind="stop", text=text), outcome=Outcome(status=Status.STOPPED, text=text))
+
+
+def restart(state: State, _: Collection[str] = ()) -> State:
+    if not state.policy.edit_timeout:
+        raise UsageError("the job was started by an older slurmflash, which cannot restart it; stop it and resume it")
+    return rules.restart(state, Cause(kind="restart", text="asked to restart with the code as it is now"))
 
 
 def scale(
@@ -56,7 +62,9 @@ def request(store: Store, change: Callable[[State, set[str]], State]) -> State:
     try:
         return propose(store, checked)
     except StoreDenied as error:
-        raise StoreDenied(f"{error}. To stop or scale a job, you need write access to its run folder") from None
+        raise StoreDenied(
+            f"{error}. To stop, scale or restart a job, you need write access to its run folder"
+        ) from None
 
 
 def await_effect(store: Store, asked: State) -> State:
@@ -65,6 +73,8 @@ def await_effect(store: Store, asked: State) -> State:
     while True:
         state = newest_state(store) or asked
         if state.phase is Phase.CLOSED or (state.phase is Phase.RUNNING and state.seq > asked.seq):
+            return state
+        if state.update is Update.FAILED and not state.outcome:
             return state
         agents = [*state.members[:3], *state.spares[:1], *filter(None, [state.by])]
         if beats != (beats := [store.get(f"{BEATS}/{agent.id}") for agent in agents]):

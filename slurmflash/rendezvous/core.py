@@ -36,6 +36,7 @@ from slurmflash.rendezvous.records import (
     Phase,
     Policy,
     State,
+    Update,
 )
 from slurmflash.rendezvous.requests import Call, Clock, Each, Ping, Steps
 from slurmflash.rendezvous.retry import Retrier
@@ -49,7 +50,7 @@ class StopRequest:
     """A node's reason to end a generation. With `now` and an `outcome`, it holds in any generation and phase."""
 
     generation: int
-    cause: Cause  # of kind "failure", with a `Failure`, it uses up a restart
+    cause: Cause  # of kind "failure", with a `Failure`, it uses up a restart; "restart" ends a wait for an edit
     now: bool = False  # else at the next save
     outcome: Outcome | None = None  # ends the launch too
     barred: Mapping[str, str] = field(default_factory=dict)  # names not to train on again, and why
@@ -66,6 +67,7 @@ class Local:
     step: int | None = None
     held_back: bool = False
     checkpoints: bool = False
+    proven: int = -1  # in this generation, the code has shown that it works
     finished: int = -1
     accepted: int = -1  # all workers of the job have finished, and that is the end of its work
     parked: int = -1  # in this generation, the workers may be ended
@@ -186,7 +188,7 @@ class Participant:
         if local.leaving:
             return rules.regroup(state, rules.leave([self.me.name]))
         if (failure := local.failure) and failure.generation == state.generation:
-            return rules.regroup(state, Cause(kind="failure", text=str(failure), failure=failure))
+            return rules.regroup(state, rules.failed(failure))
         if state.phase is Phase.PAUSING and local.parked == state.generation:
             return rules.regroup(state, state.cause)
         if local.finished == state.generation:
@@ -225,6 +227,7 @@ class Participant:
             step=local.step,
             held_back=local.held_back,
             checkpoints=local.checkpoints,
+            proven=local.proven,
             leaving=local.leaving,
         )
         yield from marks.write(self.me.id, Mark.JOIN, dead, join)
@@ -272,6 +275,9 @@ class Participant:
 
 def _grant(state: State, request: StopRequest) -> State | None:
     """None if the request is out of date, or has been met."""
+    if request.cause.kind == "restart":
+        waits = state.update is Update.FAILED and state.phase is Phase.FORMING and not state.outcome
+        return rules.restart(state, request.cause) if waits and request.generation == state.generation else None
     barred = state.barred | dict(request.barred)
     kinds = state.exclusions | {
         name: Exclusion.SLOW if name in request.slow else Exclusion.FAULTY for name in request.barred

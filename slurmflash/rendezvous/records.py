@@ -51,6 +51,14 @@ class Exclusion(StrEnum):
     DRAINED = "drained"  # by the user, so later jobs may use it
 
 
+class Update(StrEnum):
+    """How far the code that `slurmflash restart` brings in has come. Once it has saved, it is like any other."""
+
+    ASKED = "asked"  # the next workers read it
+    TRYING = "trying"  # they have been started
+    FAILED = "failed"  # before their first save, so the job waits for an edit
+
+
 class Member(Struct, frozen=True, kw_only=True):
     """One life of one node's agent."""
 
@@ -87,6 +95,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     dead_after: float = 30
     timeout: float = 600
     settle: float = 10
+    edit_timeout: float = 0  # 0 in a job of a release without `slurmflash restart`
 
     @property
     def tick(self) -> float:
@@ -111,7 +120,7 @@ class Failure(Struct, frozen=True, kw_only=True):
 class Cause(Struct, frozen=True, kw_only=True):
     """Why the last generation ended, or is about to."""
 
-    kind: Literal["launch", "failure", "lost", "resize", "stop", "finish"]
+    kind: Literal["launch", "failure", "lost", "resize", "restart", "stop", "finish"]
     text: str
     failure: Failure | None = None
     nodes: tuple[str, ...] = ()
@@ -131,6 +140,7 @@ class Join(Record, frozen=True, kw_only=True):
     step: int | None = None  # the highest that a worker here has saved
     held_back: bool = False  # this agent has never started a worker
     checkpoints: bool = False  # a worker here has opened a Checkpointer
+    proven: int = -1  # a generation in which the code has shown that it works
     leaving: bool = False  # it lends its memory, but trains no more
 
 
@@ -165,6 +175,7 @@ class State(Record, frozen=True, kw_only=True, dict=True):
     failures: int = 0  # in a row, without a new highest step
     best_step: int | None = None
     checkpoints: bool = False  # the script uses a Checkpointer
+    update: Update | None = None
 
     @property
     def target(self) -> int:
@@ -173,6 +184,14 @@ class State(Record, frozen=True, kw_only=True, dict=True):
     @property
     def training(self) -> bool:
         return self.phase in (Phase.RUNNING, Phase.PAUSING)
+
+    @property
+    def edit_wait(self) -> str:
+        """For people: what the job waits for once its update has failed."""
+        return (
+            f"{self.policy.edit_timeout:g} s (rdzv.edit_timeout) for an edit or `slurmflash restart`, "
+            "as the new code failed before its first save"
+        )
 
     @cached_property
     def remaining(self) -> tuple[Member, ...]:

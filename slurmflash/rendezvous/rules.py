@@ -15,6 +15,7 @@ from slurmflash.rendezvous.records import (
     NEXT_PHASES,
     Cause,
     Exclusion,
+    Failure,
     Join,
     Launch,
     Member,
@@ -22,6 +23,7 @@ from slurmflash.rendezvous.records import (
     Phase,
     Policy,
     State,
+    Update,
 )
 
 _SPARE_TICKS = 3  # a live spare has looked at the log and joined by then
@@ -73,6 +75,11 @@ def pause(state: State, cause: Cause, **changes: Any) -> State:
     return follow(state, Phase.PAUSING if state.training else Phase.FORMING, cause=cause, **changes)
 
 
+def restart(state: State, cause: Cause) -> State:
+    """Starts the workers again at their next save, or now if the job waits for an edit."""
+    return pause(state, cause, update=Update.ASKED)
+
+
 def finish(state: State) -> State:
     return follow(
         state,
@@ -101,6 +108,10 @@ def leave(names: Sequence[str]) -> Cause:
     return Cause(kind="resize", text=f"{', '.join(names)} was told to stop", nodes=tuple(names))
 
 
+def failed(failure: Failure) -> Cause:
+    return Cause(kind="failure", text=str(failure), failure=failure)
+
+
 def awaited(state: State, responses: Responses) -> list[Member]:
     """The members that have not joined, in this life or a later one, and are not known to be gone."""
     names = {join.member.name for join in responses.joins.values()}
@@ -124,6 +135,8 @@ def conclude(state: State, responses: Responses) -> State | None:
     if state.outcome:
         # A first generation, too, may find memory that a killed job left behind.
         return _saving(state, everyone)
+    if state.update is Update.FAILED:
+        return _await_edit(state, responses) if state.flushed else _saving(state, everyone)
 
     able = [m for m in everyone if not present[m.name].leaving and m.name not in state.barred]
     size = size_for(state, len(able))
@@ -154,6 +167,7 @@ def conclude(state: State, responses: Responses) -> State | None:
             gone=(),
             attempt=state.attempt + 1,
             restarts=state.restarts + 1,
+            update=state.update and Update.TRYING,
         )
     if state.last_members and not state.flushed:
         return _saving(state, everyone)
@@ -194,6 +208,13 @@ def _in_topology_order(members: Sequence[Member], expected: Sequence[str]) -> tu
 
 def _saving(state: State, everyone: tuple[Member, ...]) -> State:
     return follow(state, Phase.SAVING, generation=state.seq + 1, members=everyone, spares=(), gone=())
+
+
+def _await_edit(state: State, responses: Responses) -> State | None:
+    if responses.waited < (timeout := state.policy.edit_timeout):
+        return None
+    text = f"the new code failed before its first save, and no edit came within {timeout:g} s (rdzv.edit_timeout)"
+    return follow(state, Phase.CLOSED, outcome=Outcome(status=Status.FAILED, text=text))
 
 
 def _more_are_due(state: State, responses: Responses, present: int, size: int) -> bool:
@@ -241,6 +262,8 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
         state = replace(state, first_attempt=state.attempt + 1)
     if best != state.best_step:
         state = replace(state, best_step=best, failures=0)
+    if state.update is Update.TRYING and any(join.proven == state.generation for join in joins):
+        state = replace(state, update=None)
     if state.outcome:
         return state
     if not here:
@@ -259,7 +282,11 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
         return state
     if first.secondary and (left := [name for name in state.last_members if name not in here]):
         return replace(state, cause=leave(left))  # the signal reached its workers before its agent
-    state = replace(state, cause=Cause(kind="failure", text=str(first), failure=first), failures=state.failures + 1)
+    if state.update is Update.ASKED:  # the code that failed is being replaced anyway
+        return state if state.cause.kind == "restart" else replace(state, cause=failed(first))
+    if state.update:  # running it again would only use up the restarts, and with them the allocation
+        return replace(state, cause=failed(first), update=Update.FAILED)
+    state = replace(state, cause=failed(first), failures=state.failures + 1)
     if state.failures <= state.policy.max_restarts:
         return state
     count = f"{state.failures} failures in a row without progress" if state.failures > 1 else "1 failure"

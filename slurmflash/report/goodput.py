@@ -13,7 +13,7 @@ from slurmflash.report.history import Attempt, LaunchHistory, active_at
 
 USES = {
     "training": "steps that were kept",
-    "queue": "between jobs, or waiting for nodes",
+    "queue": "between jobs, or waiting for nodes or an edit",
     "startup": "rendezvous, node checks, imports and the script's own set-up",
     "detection": "from the last step until a fault was acted on",
     "restore": "loading the checkpoint",

@@ -14,7 +14,7 @@ FAULTS = ("failure", "hang", "lost", "excluded", "died")
 
 @dataclass
 class Incident:
-    kind: str  # one of FAULTS, or else resize or stop
+    kind: str  # one of FAULTS, or else resize, restart or stop
     time: float
     attempt: int
     text: str

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from slurmflash.errors import Status, StoreError, UsageError
 from slurmflash.rendezvous.driver import newest_state, standing_by
-from slurmflash.rendezvous.records import BEATS, Phase, Policy, State
+from slurmflash.rendezvous.records import BEATS, Phase, Policy, State, Update
 from slurmflash.rendezvous.rules import natural
 from slurmflash.report import incidents
 from slurmflash.report.formatting import host_list, moment
@@ -126,6 +126,10 @@ class RunReader:
             return "running", f"ending: {state.outcome.text}"
         if state.training:
             return "running", state.cause.text if state.phase is Phase.PAUSING else state.launch.owner
+        if state.update is Update.FAILED:
+            began = next((told.time for told in (launch.states if launch else ()) if told.seq == state.seq), None)
+            until = f"until {moment(began + state.policy.edit_timeout)}: " if began else ""
+            return "waiting", until + state.edit_wait
         return "waiting", f"for its nodes to meet, after: {state.cause.text}"
 
     def _spares(self, state: State) -> list[str]:

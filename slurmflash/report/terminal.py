@@ -50,7 +50,7 @@ def report(summary: Summary) -> list[str]:
     sections = {
         f"Time: {duration(summary.wall)} in {count(len(summary.launches), 'job')}": _time(summary),
         f"Incidents: {len(summary.incidents):,}": _incidents(summary.incidents),
-        f"Stops and resizes: {len(summary.changes):,}": _incidents(summary.changes),
+        f"Stops, resizes and updates: {len(summary.changes):,}": _incidents(summary.changes),
         f"Node checks: {len(summary.checks):,}": _checks(summary),
         "Save intervals": map(advice, summary.intervals),
         f"Warnings: {len(summary.warnings):,}": _warnings(summary),

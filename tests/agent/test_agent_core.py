@@ -8,14 +8,15 @@ from simulation.planting import plant
 from simulation.world import Violation, World
 
 from slurmflash.agent.core import AgentCore
+from slurmflash.agent.messages import CheckpointStatus
 from slurmflash.errors import Status
 from slurmflash.rendezvous import control
-from slurmflash.rendezvous.records import Phase, Policy
+from slurmflash.rendezvous.records import Phase, Policy, Update
 
 
 def job(**first):
     """Two nodes that train. `first` are attributes of n0's agent."""
-    world = World(Policy(least=2, most=2, dead_after=5, timeout=60, max_restarts=1))
+    world = World(Policy(least=2, most=2, dead_after=5, timeout=60, max_restarts=1, edit_timeout=100))
     agents = world.start("n0"), world.start("n1")
     vars(agents[0]).update(first)
     world.until(lambda: all(agent.workers for agent in agents), "workers", 5, step=0.1)
@@ -50,6 +51,19 @@ def test_workers_that_never_reach_a_save_are_stopped_without_it():
     assert seconds_until(world, lambda: world.head.phase is Phase.CLOSED) == world.park_timeout
 
 
+@pytest.mark.parametrize(("runs_for", "update"), [(90, Update.FAILED), (110, None)])
+def test_new_code_whose_saves_cannot_be_seen_counts_as_working_after_a_while(runs_for, update):
+    world, *agents = job()
+    for agent in agents:
+        agent.checkpoints.status = CheckpointStatus
+    world.ask(control.restart)
+    world.until(lambda: world.head.attempt == 1, "the restart", 70)
+    world.run(runs_for)
+    world.failures = agents[1].fail("ValueError")
+    world.run(5)
+    assert (world.head.update, world.head.failures) == (update, 0 if update else 1)
+
+
 def test_a_done_file_that_cannot_be_looked_up_fails_the_job():
     world, first, second = job(may_finish=False)
     second.may_finish, world.work_is_done = False, True
@@ -79,7 +93,7 @@ def test_a_plugin_may_hold_the_start_back():
     assert agent.workers
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 2000), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)], ids=str)
 def test_whole_jobs_keep_the_promises_of_all_three_cores(seeds):
     fired = Counter()
     for seed in seeds:

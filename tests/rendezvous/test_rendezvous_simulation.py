@@ -40,6 +40,7 @@ def test_schedules_of_faults_keep_every_rule(seeds):
     fired = run_all(seeds)
     for fault in [*schedules.FAULTS, *schedules.NOISE, "request in an outage", "request granted", "commit"]:
         assert fired[fault] > len(seeds) / 20, fault
+    assert fired["waited for an edit"] > len(seeds) / 40
     assert fired["recovered"] > len(seeds) * 0.75  # the rest were stopped, gave up or lost every node
     assert fired["pruned number used again"] or len(seeds) < 1000
 

@@ -5,8 +5,8 @@ import math
 from slurmflash.agent import messages
 from slurmflash.agent.core import AgentCore
 from slurmflash.errors import StoreError
-from slurmflash.rendezvous.core import Participant
-from slurmflash.rendezvous.records import Failure, Phase
+from slurmflash.rendezvous.core import Participant, StopRequest
+from slurmflash.rendezvous.records import Cause, Failure, Phase
 from slurmflash.rendezvous.requests import Call, Clock, Notify, Ping, Try
 
 SAVE_S, PING_S = 2.0, 0.5
@@ -181,6 +181,10 @@ class Agent(Process):
     def ask(self, request):
         self.request = request
         self.later(0, self.step)
+
+    def notice_edit(self):
+        cause = Cause(kind="restart", text="train.py was edited")
+        self.ask(StopRequest(generation=self.state.generation, cause=cause, now=True))
 
     def leave(self):
         self.troubled, self._signal = True, "SIGTERM"

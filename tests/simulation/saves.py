@@ -72,7 +72,10 @@ class ModelledServer:
         pass
 
     def status(self):
-        return CheckpointStatus(opened=bool(self.seals), used=True, parked=self._parked, highest_step=self.step)
+        saved = bool(self._state) and self._saves.has_saved(self._state)
+        return CheckpointStatus(
+            opened=bool(self.seals), used=True, saved=saved, parked=self._parked, highest_step=self.step
+        )
 
     def train(self, state):
         """One step of the worker. Returns whether it goes on."""

@@ -8,7 +8,7 @@ from simulation.world import LAUNCH, World, sharing_records
 from slurmflash.errors import Status
 from slurmflash.rendezvous import control, rules
 from slurmflash.rendezvous.core import StopRequest
-from slurmflash.rendezvous.records import BEATS, LOG, MARKS, Cause, Launch, Phase, Policy, log_key
+from slurmflash.rendezvous.records import BEATS, LOG, MARKS, Cause, Launch, Phase, Policy, Update, log_key
 
 DEAD_AFTER = 5
 RECOVERY_S = 8 * DEAD_AFTER  # far less than rdzv.timeout, which would hide a wait for an agent that is gone
@@ -18,6 +18,7 @@ CUT_SHORT = b'{"format":1,"se'
 FAULTS = [
     *("power_loss", "crash", "freeze", "cut", "lose_store", "outage", "fail", "crash_loop", "leave", "arrive"),
     *("scale", "drain", "bar", "stop", "twin", "rival", "requeue", "garbage", "truncate"),
+    *("restart", "bad_edit"),
 ]
 
 
@@ -41,6 +42,7 @@ class Schedule:
             dead_after=DEAD_AFTER,
             timeout=300,
             settle=2,
+            edit_timeout=600,
         )
         world.odds = {what: odds for what, odds in NOISE.items() if chance.random() < 0.5}
         world.slowest = chance.choice([0.002, 0.02, 0.15])
@@ -142,6 +144,14 @@ class Schedule:
         self.stopped = True
         self.world.ask(control.stop)
 
+    def restart(self, _):
+        self.world.ask(control.restart)
+
+    def bad_edit(self, agent):
+        self.restart(agent)
+        for _ in range(3):
+            self.world.at(self.spell(5), self.fail, agent)
+
     def twin(self, agent):
         placed = self.world.head and agent.me in self.world.head.members
         twin = self.start(agent.name, host=f"other{len(self.world.agents)}")
@@ -217,6 +227,13 @@ class Schedule:
                 states = filter(None, (agent.state for agent in living))
                 head = world.head = max(states, key=lambda state: state.seq, default=head)
         if head is None or any(agent.launch.id != head.launch.id or agent.local.leaving for agent in living):
+            return False
+        if head.update is Update.FAILED and not head.outcome:
+            world.fired["waited for an edit"] += 1
+            if (agent := self.random.choice(living)).state and self.random.random() < 0.5:
+                agent.notice_edit()
+            else:
+                self.restart(agent)
             return False
         able = {agent.name for agent in living} - head.barred.keys()
         if len(able) < head.policy.least and not head.outcome:

@@ -7,7 +7,7 @@
 > fail n1 ValueError     its worker fails; `echo n1` is a failure that looks like the result of another
 > outage 50              the store fails for all; or `hang 50`
 > write KEY TEXT         puts a file among the records
-> scale 2                also: drain NODE, stop, finish, and bar NODE slow|faulty REASON
+> scale 2                also: drain NODE, stop, restart, edit NODE, finish, and bar NODE slow|faulty REASON
 """
 
 from simulation.world import World
@@ -74,6 +74,10 @@ def _do(world, verb, words):
             agent().ask(StopRequest(generation=agent().workers.generation, cause=cause, barred=barred, slow=slow))
         case "stop":
             world.ask(control.stop)
+        case "restart":
+            world.ask(control.restart)
+        case "edit":
+            agent().notice_edit()
         case "finish":
             world.work_is_done = True
         case _:

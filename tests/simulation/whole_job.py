@@ -92,9 +92,11 @@ class CheckpointServer:
         self._cluster.later(0, self._node, self._node.start_workers)  # after `enter` has taken effect
 
     def status(self):
-        used = self._node.cache.in_use
+        used, session = self._node.cache.in_use, self._node.cache.session
+        current = session and self._world and session.key.generation == self._world.generation
+        saved = bool(current and session.status and session.status.seen)
         return CheckpointStatus(
-            opened=used, used=used, parked=self._parked, flushing=self._flushing, highest_step=self._step
+            opened=used, used=used, saved=saved, parked=self._parked, flushing=self._flushing, highest_step=self._step
         )
 
     def train(self, state):

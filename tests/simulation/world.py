@@ -11,7 +11,7 @@ from simulation.saves import ModelledSaves
 from simulation.store import SimulatedStore
 from slurmflash.errors import SlurmflashError
 from slurmflash.rendezvous import log, marks
-from slurmflash.rendezvous.records import Launch, Member, Phase, State
+from slurmflash.rendezvous.records import Launch, Member, Phase, State, Update
 from slurmflash.store.records import decode
 
 LAUNCH = Launch(id="7.0", owner="job 7", series="7")
@@ -126,7 +126,7 @@ class World:
         return [agent for agent in self.agents.values() if agent.alive]
 
     def ask(self, change):
-        """As `slurmflash scale` and `stop` do."""
+        """As `slurmflash scale`, `restart` and `stop` do."""
 
         def steps():
             records = log.StateLog()
@@ -181,6 +181,9 @@ class World:
         if before is None or self.forgetful:
             return
         self.require(state.failures <= self.failures, "a restart was used up with no failure of a worker")
+        if state.update and state.launch.id == before.launch.id:
+            self.require(state.failures <= before.failures, "an update used up a restart")
+        self.require(not (state.training and before.update is Update.FAILED), "code that had failed ran again unasked")
         condemned = set(state.gone)
         if state.launch.id != before.launch.id and before.phase is not Phase.CLOSED:
             condemned |= {member.id for member in before.members}

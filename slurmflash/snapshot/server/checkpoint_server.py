@@ -103,6 +103,12 @@ class CheckpointServer:
         return any(cache.session and cache.session.key.generation == generation for cache in self.caches())
 
     @property
+    def saved(self) -> bool:
+        """Whether all ranks have made a save in this generation."""
+        sessions, now = [cache.session for cache in self.caches()], self.peers.world.generation
+        return any(s and s.key.generation == now and s.status and s.status.seen for s in sessions)
+
+    @property
     def parked(self) -> bool:
         """Whether a worker here has parked at a save that all ranks have made."""
         for session in [cache.session for cache in self.caches()]:
