@@ -15,7 +15,10 @@ from harness import ROOT
 from slurmflash.cli.main import parser
 from slurmflash.cli.submit import sort_words
 from slurmflash.config import values
+from slurmflash.config.groups import group_of
 from slurmflash.config.load import load
+from slurmflash.config.references import prepare
+from slurmflash.config.sweep import SweepTask, expand
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
@@ -46,8 +49,10 @@ def check_command(line):
     else:
         arguments, more = parser().parse_known_args(words)
         settings = [*getattr(arguments, "settings", ()), *more]
-    for setting in settings:
-        values.parse(*setting.split("=", 1))
+    for task in expand(settings, []) if "--multirun" in words else [SweepTask(settings, [], [])]:
+        for setting in task.settings:
+            if not group_of(setting):
+                prepare(*setting.split("=", 1))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -165,7 +165,7 @@ class AgentDriver:
         again = state.attempt > state.first_attempt
         more = tuple(job.config.worker.resume_args) if again else ()
         command = msgspec.structs.replace(job.command, args=job.command.args + more)
-        environments = environment.for_workers(job, state, node.me, node.run_id, node.home.socket)
+        environments = environment.for_workers(job, state, node.me, node.run, node.home.socket)
         for local_rank, variables in enumerate(environments):
             for plugin in self._plugins:
                 variables |= plugin.environment(state, local_rank)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import msgspec
 
+from slurmflash.agent.identity import RunIdentity
 from slurmflash.agent.job import Job
 from slurmflash.config.schema import Config
 from slurmflash.errors import Status
@@ -33,7 +34,7 @@ def count_workers(config: Config, env: Mapping[str, str]) -> int:
 
 def common(job: Job, me: Member) -> dict[str, str]:
     """What is the same in every attempt, and so is in place when the warm parent imports torch."""
-    env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    env = {"PYTHONUNBUFFERED": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1", "HYDRA_FULL_ERROR": "1"}
     if me.workers > 1 or job.config.nodes.local > 1:
         env["OMP_NUM_THREADS"] = "1"
     interface = address.interfaces().get(me.address, "lo")
@@ -82,7 +83,7 @@ def checkpoint_world(state: State) -> World:
     )
 
 
-def for_workers(job: Job, state: State, me: Member, run_id: str, server_socket: str) -> list[dict[str, str]]:
+def for_workers(job: Job, state: State, me: Member, run: RunIdentity, server_socket: str) -> list[dict[str, str]]:
     world_size = sum(member.workers for member in state.members)
     shared = {
         "GROUP_RANK": state.members.index(me),
@@ -93,13 +94,14 @@ def for_workers(job: Job, state: State, me: Member, run_id: str, server_socket: 
         "ROLE_NAME": "default",
         "MASTER_ADDR": state.members[0].address,
         "MASTER_PORT": state.master_port,
-        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RUN_ID": run.id,
         "TORCHELASTIC_RESTART_COUNT": state.restarts,
         "TORCHELASTIC_MAX_RESTARTS": job.policy.max_restarts,
         "TORCHELASTIC_USE_AGENT_STORE": hosts_store(job),
         "TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
         "SLURMFLASH_RUN_DIR": job.config.run.dir,
-        "SLURMFLASH_RUN_ID": run_id,
+        "SLURMFLASH_RUN_ID": run.id,
+        "SLURMFLASH_RUN_CREATED": run.created,
         "SLURMFLASH_ATTEMPT": state.attempt,
         "SLURMFLASH_NODE": me.name,
         "SLURMFLASH_GENERATION": state.generation,

@@ -30,8 +30,8 @@ class Token(Record, frozen=True, kw_only=True):
     secret: str
 
 
-def run_id(store: Store) -> str:
-    return _settle(store, "run.json", RunIdentity(id=secrets.token_hex(8), created=time.time()), private=False).id
+def run_identity(store: Store) -> RunIdentity:
+    return _settle(store, "run.json", RunIdentity(id=secrets.token_hex(8), created=time.time()), private=False)
 
 
 def token(store: Store, launch: Launch, warn: Callable[[str], None]) -> str:

@@ -69,7 +69,7 @@ class Node:
         self.logs = Logs(config, self.store, name)
         self.console = Console(name, config.log.ranks, self.logs.sink(self.logs.agent_log), EventLog(self.store, name))
         self.spawner = self._start_spawner()  # early, as importing torch takes longer than all the rest
-        self.run_id = identity.run_id(self.store)
+        self.run = identity.run_identity(self.store)
         self.checkpoints = CheckpointServer(self.home, name, self.console.emit, self.wake)
         # S3's client takes half a second to start, which it does while the workers import torch.
         threading.Thread(

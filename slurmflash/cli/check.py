@@ -3,7 +3,7 @@
 import argparse
 import os
 
-from slurmflash.cli.common import Commands, add_settings, command, with_site_file
+from slurmflash.cli.common import Commands, add_settings, command, load_settings, stray_word
 from slurmflash.errors import Status, UsageError
 
 _EXAMPLES = """
@@ -27,12 +27,11 @@ def _check(arguments: argparse.Namespace) -> int:
     from slurmflash.check import output
     from slurmflash.check.command import run
     from slurmflash.check.node import settled
-    from slurmflash.config.load import load
     from slurmflash.slurm.allocation import Allocation
 
-    if stray := next((word for word in arguments.settings if "=" not in word), None) or arguments.script:
+    if stray := stray_word(arguments.settings) or arguments.script:
         raise UsageError(f"check takes only KEY=VALUE settings, not {stray!r}")
-    config = settled(load(arguments.settings, files=with_site_file(arguments.config), default_name="check"))
+    config = settled(load_settings(arguments, arguments.settings, "check"))
     if not (verdict := run(config, Allocation.find(os.environ))):
         return Status.FINISHED
     print(output.as_json(verdict).decode().rstrip() if arguments.json else output.table(verdict), flush=True)

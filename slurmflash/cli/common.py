@@ -3,10 +3,12 @@
 import argparse
 import os
 import textwrap
+from collections.abc import Sequence
 from dataclasses import MISSING
 from typing import Any, TypeAlias
 
-from slurmflash.config.schema import keys
+from slurmflash.config.schema import Config, keys
+from slurmflash.errors import UsageError
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -23,12 +25,48 @@ def command(commands: Commands, name: str, summary: str, examples: str, **option
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="settings")
-    parser.add_argument("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="settings, and options of groups: site=lab")
+    add_sources(parser)
 
 
-def with_site_file(files: list[str]) -> list[str]:
-    return [*filter(None, [os.environ.get("SLURMFLASH_CONFIG")]), *files]
+def add_sources(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--config", action="append", default=[], metavar="FILE", help="a YAML file of settings")
+    add("--config-dir", action="append", default=[], metavar="FOLDER", help="a folder of Hydra configs and groups")
+    add("--config-name", default="", metavar="NAME", help="a config in such a folder, with its defaults list")
+    add("--cfg", choices=["job"], help="print the settings, and start nothing")
+    add("--resolve", action="store_true", help="with --cfg: put values in place of references")
+
+
+def source_options(arguments: argparse.Namespace) -> list[str]:
+    """What `add_sources` has read, for another command of ours."""
+    named = [f"--config-name={arguments.config_name}"] if arguments.config_name else []
+    folders = [f"--config-dir={folder}" for folder in arguments.config_dir]
+    return [*(f"--config={file}" for file in arguments.config), *folders, *named]
+
+
+def stray_word(words: Sequence[str]) -> str:
+    return next((word for word in words if "=" not in word and not word.startswith("~")), "")
+
+
+def load_settings(arguments: argparse.Namespace, words: Sequence[str], default_name: str = "run") -> Config:
+    """With `--cfg`, it prints them and exits."""
+    import msgspec
+    import yaml
+    from omegaconf import OmegaConf
+
+    from slurmflash.config.load import merge, resolve
+    from slurmflash.config.references import masked
+
+    sources = {"files": arguments.config, "folders": arguments.config_dir, "name": arguments.config_name}
+    tree = merge(words, **sources, site=os.environ.get("SLURMFLASH_CONFIG", ""), default_name=default_name)
+    if arguments.resolve and not arguments.cfg:
+        raise UsageError("--resolve goes with --cfg job")
+    if not arguments.cfg:
+        return resolve(tree)
+    shown = msgspec.to_builtins(resolve(tree)) if arguments.resolve else OmegaConf.to_container(tree)
+    print(yaml.safe_dump(masked(shown), sort_keys=False, allow_unicode=True), end="", flush=True)
+    raise SystemExit(0)
 
 
 def settings_table() -> list[tuple[str, str, str]]:

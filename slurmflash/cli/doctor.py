@@ -6,7 +6,7 @@ import math
 import os
 import re
 
-from slurmflash.cli.common import Commands, add_settings, command, with_site_file
+from slurmflash.cli.common import Commands, add_settings, command, load_settings, stray_word
 from slurmflash.errors import Status, UsageError
 
 _EXAMPLES = """
@@ -33,18 +33,17 @@ def add_to(commands: Commands) -> None:
 def _doctor(arguments: argparse.Namespace) -> int:
     import msgspec
 
-    from slurmflash.config.load import load
     from slurmflash.doctor.examination import Examination
     from slurmflash.report.formatting import coloured, count, host_list, plain
     from slurmflash.slurm.allocation import Allocation
 
-    if stray := next((word for word in arguments.settings if "=" not in word), None) or arguments.script:
+    if stray := stray_word(arguments.settings) or arguments.script:
         raise UsageError(f"doctor takes only KEY=VALUE settings, not {stray!r}")
     if not (size := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([KMGT])i?)?B?", arguments.state, re.IGNORECASE)):
         raise UsageError(f"--state must be a size such as 500M or 60G, not {arguments.state!r}")
     if not 0 < arguments.wait < math.inf:
         raise UsageError(f"--wait must be a positive number of seconds, not {arguments.wait:g}")
-    config = load(arguments.settings, files=with_site_file(arguments.config), default_name=".")
+    config = load_settings(arguments, arguments.settings, ".")
     allocation = Allocation.find(os.environ)
     if allocation and allocation.step and int(os.environ.get("SLURM_LOCALID", 0)):
         return Status.FINISHED  # one task examines all of its node

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from slurmflash.bundled import bundled
-from slurmflash.cli.common import Commands, add_settings, command, with_site_file
+from slurmflash.cli.common import Commands, add_settings, command, load_settings, source_options
 from slurmflash.errors import SlurmflashError, Status, UsageError
 
 _USAGE = "slurmflash drill [OPTIONS] [KEY=VALUE ...] [-- SCRIPT|-m MODULE [ARGS ...]]"
@@ -39,7 +39,6 @@ def _drill(arguments: argparse.Namespace) -> int:
 
     from slurmflash.cli.run import check_module
     from slurmflash.config.bounds import bounds
-    from slurmflash.config.load import load
     from slurmflash.drill import output, procedure
     from slurmflash.drill.plan import FEWEST_SAVES
     from slurmflash.drill.workspace import Workspace
@@ -53,7 +52,7 @@ def _drill(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--timeout must be a positive number of seconds, not {arguments.timeout:g}")
     allocation = Allocation.find(os.environ)
     settings = [*([] if allocation else ["nodes.local=2"]), *arguments.settings]
-    config = load(settings, files=with_site_file(arguments.config), default_name=".")
+    config = load_settings(arguments, settings, ".")
     if not config.nodes.local and (not allocation or allocation.step):
         raise UsageError("a drill starts its own agents: run it in a batch script without srun, or with nodes.local=2")
     bounds(config.nodes, config.nodes.local or len(allocation.nodes if allocation else ()))
@@ -66,9 +65,7 @@ def _drill(arguments: argparse.Namespace) -> int:
         print(plain(text), file=sys.stderr, flush=True)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    workspace = Workspace(
-        config, [*(f"--config={file}" for file in arguments.config), *settings], script, arguments.timeout
-    )
+    workspace = Workspace(config, [*source_options(arguments), *settings], script, arguments.timeout)
     say(f"drilling {script} in {workspace.folder}")
     keep = arguments.keep
     try:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from slurmflash import cli
+from slurmflash.cli.completion import complete
 from slurmflash.config.urls import without_secrets
 from slurmflash.errors import SlurmflashError, Status, UsageError
 
@@ -29,6 +30,8 @@ def parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":  # a log may outdo the locale
         sys.stdout.reconfigure(errors="backslashreplace")
+    if "_ARGCOMPLETE" in os.environ:
+        complete(parser())
     words = list(sys.argv[1:] if argv is None else argv)
     # What follows the first `--` is the script's, and argparse must not see it.
     cut = words.index("--") if "--" in words else len(words)
@@ -42,7 +45,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             arguments.settings += unknown
         return int(arguments.handler(arguments))
     except SlurmflashError as error:
-        print(f"slurmflash: error: {without_secrets(str(error))}", file=sys.stderr)
+        from slurmflash.config.references import masked
+
+        print(f"slurmflash: error: {masked(without_secrets(str(error)))}", file=sys.stderr)
         return Status.USAGE if isinstance(error, UsageError) else Status.FAILED
     except BrokenPipeError:  # as in `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

@@ -4,7 +4,7 @@ import argparse
 import json
 import time
 
-from slurmflash.cli.common import Commands, command, with_site_file
+from slurmflash.cli.common import Commands, add_sources, command, load_settings
 from slurmflash.errors import UsageError
 
 _EXAMPLES = """
@@ -19,17 +19,17 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="such as slurm.nodes_dir=FOLDER")
     parser.add_argument("--forgive", action="append", default=[], metavar="NODES", help="a host list, or `all`")
     parser.add_argument("--json", action="store_true", help="print the list as JSON")
+    add_sources(parser)
     parser.set_defaults(handler=_nodes)
 
 
 def _nodes(arguments: argparse.Namespace) -> int:
     import msgspec
 
-    from slurmflash.config.load import load
     from slurmflash.slurm.allocation import expand_hosts
     from slurmflash.slurm.memory import Memory
 
-    memory = Memory(load(arguments.settings, files=with_site_file([])).slurm.nodes_dir)
+    memory = Memory(load_settings(arguments, arguments.settings).slurm.nodes_dir)
     known = memory.recall()
     try:
         names = set(expand_hosts(",".join(arguments.forgive)))

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from slurmflash.bundled import bundled
-from slurmflash.cli.common import Commands, add_settings, command, settings_help, with_site_file
+from slurmflash.cli.common import Commands, add_settings, command, load_settings, settings_help, stray_word
 from slurmflash.errors import UsageError
 
 if TYPE_CHECKING:
@@ -23,12 +23,13 @@ _BUNDLED = {"sbatch": "sbin/flashrun.sbatch", "example": "examples/train_gpt.py"
 
 
 def add_to(commands: Commands) -> None:
-    usage = "slurmflash run [--config FILE] [KEY=VALUE ...] -- SCRIPT|-m MODULE|PROGRAM [ARGS ...]"
+    usage = "slurmflash run [OPTIONS] [KEY=VALUE ...] -- SCRIPT|-m MODULE|PROGRAM [ARGS ...]"
     run = command(
         commands, "run", "run a training script and keep it alive", _EXAMPLES, usage=usage, more=settings_help()
     )
     add_settings(run)
     run.add_argument("--example", action="store_true", help="without a script, run the bundled example")
+    run.add_argument("--multirun", action="store_true", help="in a job array: run this task of a sweep (see submit)")
     run.add_argument("--submitted", help=argparse.SUPPRESS)
     run.set_defaults(handler=_run)
 
@@ -40,23 +41,24 @@ def add_to(commands: Commands) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    from slurmflash.config.load import load
     from slurmflash.integrations import accelerate_launch
     from slurmflash.launcher import launch
     from slurmflash.proc.command import parse
-    from slurmflash.slurm import arrays
     from slurmflash.slurm.allocation import Allocation
     from slurmflash.slurm.submission import Submission
 
     settings, words = arguments.settings, arguments.script
-    if stray := next((word for word in settings if "=" not in word), None):
+    if stray := stray_word(settings):
         raise UsageError(f"expected KEY=VALUE, not {stray!r}; put -- before the script")
-    example = arguments.example and not words
-    script = parse([str(bundled(_BUNDLED["example"]))] if example else words, settings)
     allocation = Allocation.find(os.environ)
+    task = allocation.task if allocation else ""
+    if arguments.multirun:
+        settings, words = _task_of_sweep(settings, words, task)
+    example = arguments.example and not words
+    script = parse([str(bundled(_BUNDLED["example"]))] if example or (arguments.cfg and not words) else words, settings)
     submission = Submission.from_text(arguments.submitted) if arguments.submitted else None
     name = launch.default_run_name(script, allocation, submission)
-    config = load(arrays.for_task(settings, allocation), files=with_site_file(arguments.config), default_name=name)
+    config = task_settings(arguments, settings, task, name.removesuffix(f"_{task}") if arguments.multirun else name)
     check_module(script, config)
     if config.worker.accelerate_config:
         config.worker.env = accelerate_launch.variables(config.worker.accelerate_config) | config.worker.env
@@ -66,7 +68,28 @@ def _run(arguments: argparse.Namespace) -> int:
             f"{job.policy.least} hosts can meet only in a run.dir that they share: set it, "
             f"or try them on this machine with nodes.local={job.policy.least}"
         )
-    return launch.start(job, note="no script was given, so this is the bundled example" if example else "")
+    typed = [word.lstrip("+~").partition("=")[0] for word in settings]
+    return launch.start(job, typed, note="no script was given, so this is the bundled example" if example else "")
+
+
+def task_settings(arguments: argparse.Namespace, settings: list[str], task: str, name: str) -> "Config":
+    """For that task of a job array, if any. A sweep's tasks get folders in `run.dir`, unless `%a` sets them apart."""
+    from slurmflash.slurm import arrays
+
+    own = arrays.for_task(settings, task)
+    config = load_settings(arguments, own, name)
+    if arguments.multirun and not any(word.startswith(("run.dir=", "run.name=")) and "%a" in word for word in settings):
+        return load_settings(arguments, [*own, f"run.dir={config.run.dir}/{task}"], name)
+    return config
+
+
+def _task_of_sweep(settings: list[str], script: list[str], task: str) -> tuple[list[str], list[str]]:
+    from slurmflash.config.sweep import expand
+
+    tasks = expand(settings, script)
+    if not task or int(task) >= len(tasks):
+        raise UsageError(f"this sweep needs an array of tasks 0-{len(tasks) - 1}; use `slurmflash submit --multirun`")
+    return tasks[int(task)][:2]
 
 
 def check_module(script: "Command", config: "Config") -> None:

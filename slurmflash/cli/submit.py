@@ -4,22 +4,24 @@ import argparse
 import contextlib
 import os
 import re
+import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from slurmflash.cli.common import Commands, command, with_site_file
+from slurmflash.cli.common import Commands, add_sources, command, load_settings, source_options
 from slurmflash.errors import SlurmflashError, UsageError
 
 if TYPE_CHECKING:
     from slurmflash.config.schema import Config
 
-_USAGE = "slurmflash submit [SBATCH OPTIONS] [--config FILE] [KEY=VALUE ...] -- SCRIPT|-m MODULE|PROGRAM [ARGS ...]"
+_USAGE = "slurmflash submit [SBATCH OPTIONS] [--multirun] [OPTIONS] [KEY=VALUE ...] -- SCRIPT|-m MODULE [ARGS ...]"
 _EXAMPLES = """
 slurmflash submit -N4 -t 4:00:00 --gpus-per-node=8 -- train.py --lr 3e-4
 slurmflash submit -N5 nodes.spares=1 run.dir=/shared/a -- train.py
 slurmflash submit -N2 --array=0-3 run.dir=/shared/sweep-%a -- train.py
+slurmflash submit -N2 --multirun ckpt.overlap=true,false -- train.py --lr 1e-3,3e-4
 """
 
 
@@ -31,50 +33,67 @@ def add_to(commands: Commands) -> None:
     parser.set_defaults(handler=_submit, show_help=parser.print_help)
 
 
-def sort_words(words: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
-    """sbatch's options, settings files, and settings."""
+def sort_words(words: Sequence[str]) -> tuple[list[str], argparse.Namespace, list[str]]:
+    """sbatch's options, ours, and settings."""
+    from slurmflash.config import groups
+
+    parser = argparse.ArgumentParser("slurmflash submit", add_help=False, allow_abbrev=False)
+    parser.add_argument("--multirun", action="store_true")
+    add_sources(parser)
+    ours, rest = parser.parse_known_args(words)
+    folders = [*filter(os.path.isdir, [*ours.config_dir, os.environ.get("SLURMFLASH_CONFIG", "")])]
+
+    def is_setting(word: str) -> bool:
+        if group := "=" in word and groups.group_of(word):
+            return bool(groups.options(groups.search_path(folders), group))
+        return bool(re.match(r"~|\+*[a-z_]+\.[\w.]+=", word))
+
     options: list[str] = []
-    files: list[str] = []
     settings: list[str] = []
-    rest, open_option = iter(words), False
+    open_option = False
     for word in rest:
-        if word.partition("=")[0] == "--config":
-            files.append(word.partition("=")[2] or next(rest, ""))
-        elif word.startswith("-") or (open_option and not re.match(r"\+*[a-z_]+\.[\w.]+=", word)):
-            options.append(word)
-        else:
-            settings.append(word)
-        open_option = word != "--config" and bool(re.fullmatch(r"--[\w-]+|-\w", word))
-    return options, files, settings
+        (options if word.startswith("-") or (open_option and not is_setting(word)) else settings).append(word)
+        open_option = bool(re.fullmatch(r"--[\w-]+|-\w", word))
+    return options, ours, settings
 
 
 def _submit(arguments: argparse.Namespace) -> int:
-    from slurmflash.cli.run import check_module
+    from slurmflash.cli.run import check_module, task_settings
     from slurmflash.config.bounds import bounds
-    from slurmflash.config.load import load
+    from slurmflash.config.sweep import SweepTask, expand
     from slurmflash.proc.command import parse
     from slurmflash.slurm.submission import Submission, hosts, option, outside_job
 
     if {"-h", "--help"} & set(arguments.words):
         arguments.show_help()
         return 0
-    if not arguments.script:
+    options, ours, settings = sort_words(arguments.words)
+    if not (arguments.script or ours.cfg):
         raise UsageError(f"no script given; the form is: {_USAGE}")
-    options, files, settings = sort_words(arguments.words)
     unwanted, required = hosts(options, "--exclude", "-x"), hosts(options, "--nodelist", "-w")
     if unwanted and "/" in option(options, "--exclude", "-x"):  # our own exclusions cannot be added to a file's name
         options.append(f"--exclude={','.join(unwanted)}")
     if not os.path.isdir(folder := option(options, "--chdir", "-D") or "."):
         raise UsageError(f"--chdir: there is no folder {folder}")
-    with contextlib.chdir(folder):
-        config = load(settings, files=with_site_file(files))
-        script = parse(arguments.script, settings)
-        check_module(script, config)
-        if script.kind == "script" and not config.slurm.python:  # whose grammar may be another
-            _check_syntax(script.target)
     sizes = [int(size) for size in re.findall(r"\d+", option(options, "--nodes", "-N"))]
-    bounds(config.nodes, config.nodes.local or max(sizes, default=None))
-    if option(options, "--array", "-a"):
+    tasks = expand(settings, arguments.script) if ours.multirun else [SweepTask(settings, arguments.script, [])]
+    with contextlib.chdir(folder):
+        for own in dict.fromkeys(tuple(task.settings) for task in tasks):
+            config = load_settings(ours, own)
+            bounds(config.nodes, config.nodes.local or max(sizes, default=None))
+        for words in {tuple(task.script[:2]): task.script for task in tasks}.values():
+            script = parse(words, settings)
+            check_module(script, config)
+            if script.kind == "script" and not config.slurm.python:  # whose grammar may be another
+                _check_syntax(script.target)
+    if ours.multirun:
+        if len({task_settings(ours, tasks[0].settings, number, "run").ckpt.dir for number in "01"}) == 1:
+            raise UsageError(f"all tasks of the sweep would share ckpt.dir; give ckpt.dir={config.ckpt.dir}-%a")
+        if (array := option(options, "--array", "-a"))[:1] in ("", "%"):
+            options.append(f"--array=0-{len(tasks) - 1}{array}")
+        for number, task in enumerate(tasks):
+            print(f"task {number}: {shlex.join(task.varied)}", file=sys.stderr)
+    elif option(options, "--array", "-a"):
         given = dict(word.partition("=")[::2] for word in settings)
         if key := next((k for k in ("run.dir", "run.name", "ckpt.dir") if "%a" not in given.get(k, "%a")), None):
             raise UsageError(
@@ -82,7 +101,7 @@ def _submit(arguments: argparse.Namespace) -> int:
             )
     submission = Submission(
         options=(f"--job-name={script.name}", *options),
-        words=(*(f"--config={file}" for file in files), *settings, "--", *arguments.script),
+        words=(*source_options(ours), *["--multirun"] * ours.multirun, *settings, "--", *arguments.script),
         folder=os.getcwd(),
         python=sys.executable,
         excluded=_exclusions(config, option(options, "--partition", "-p"), unwanted, required, min(sizes, default=1)),

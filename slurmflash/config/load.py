@@ -1,102 +1,172 @@
-"""Builds the settings: the schema's defaults, then conf/, then files, then the command line."""
+"""Builds the settings. Later sources win: the schema, conf/, the site's file, groups, files, the command line."""
 
+import copy
+import difflib
+import functools
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from slurmflash.bundled import bundled
+from slurmflash.config import groups
 from slurmflash.config.alerts import HOOK_EVENTS
+from slurmflash.config.files import flatten, reading
+from slurmflash.config.references import MANDATORY, has_reference, literal, prepare
 from slurmflash.config.schema import Config, parse_ranks
-from slurmflash.config.values import KEYS, location, parse
+from slurmflash.config.values import KEYS, SECTIONS, location, nearest, parse
 from slurmflash.errors import UsageError
 
+_Given = list[tuple[str, Any]]
 
-def load(overrides: Sequence[str], *, files: Sequence[str] = (), default_name: str = "run") -> Config:
-    given = [("run.name", default_name)]
+
+def load(overrides: Sequence[str], **sources: Any) -> Config:
+    """Takes the arguments of `merge`."""
+    return resolve(merge(overrides, **sources))
+
+
+def merge(
+    overrides: Sequence[str],
+    *,
+    files: Sequence[str] = (),
+    folders: Sequence[str] = (),
+    name: str = "",
+    site: str = "",
+    default_name: str = "run",
+) -> DictConfig:
+    """The settings, with their references.
+
+    Args:
+        overrides: The words of the command line: settings, and options of config groups.
+        folders: Where groups and the config `name` are looked for, before the site's folder.
+        site: The site's file, or its folder, which may hold groups and a `config.yaml`.
+    """
+    given: _Given = [("run.name", literal(default_name))]
+    choices = tuple(word for word in overrides if groups.group_of(word))
+    if os.path.isdir(site):
+        folders = [*folders, site]
+        if "config" in groups.options([site], ""):
+            given += groups.composed(groups.search_path([site]), "config", ())
+    elif site:
+        given += _read(site)
+    if name or choices or folders:
+        path = groups.search_path(folders)
+        for word in choices:
+            _check_group(word, path)
+        given += groups.composed(path, name, choices) if name or choices else []
     for file in files:
-        given += _read_file(file)
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals:
-            raise UsageError(f"expected KEY=VALUE, not {override!r}; put -- before the script")
-        given.append(parse(key.lstrip("+"), text))
+        given += _read(file)
+    for word in overrides:
+        if word not in choices:
+            given = _overridden(given, word)
 
-    # The schema's groups go in one by one, so that conf/ may add its own `backends` beside them.
-    groups = Config()
-    ConfigStore.instance().store(name="slurmflash_schema", node=vars(groups))
+    tree = DictConfig(_defaults())
+    for key, value in given:
+        if value != "" or key not in ("run.dir", "run.name", "ckpt.dir"):
+            try:
+                OmegaConf.update(tree, key, value)
+            except OmegaConfBaseException:
+                raise UsageError(f"{key} has a malformed reference; write \\${{ for a plain ${{") from None
+    return tree
+
+
+def resolve(merged: DictConfig) -> Config:
+    tree = copy.deepcopy(merged)
+    written: Any = OmegaConf.to_container(tree)
+    raw = dict(flatten({section: written[section] for section in SECTIONS}))
+    if missing := [key for key in raw if raw[key] == MANDATORY]:
+        raise UsageError(f"{missing[0]} must be given: a config file leaves it open with {MANDATORY}")
+    tree.run.dir = literal(location("run.dir", str(_select(tree, "run.dir"))))
+    tree.ckpt.s3.prefix = literal(str(_select(tree, "ckpt.s3.prefix")).strip("/") or _prefix(tree.run.dir))
+    for key in raw:
+        if has_reference(raw[key]):
+            value = _select(tree, key)
+            try:
+                OmegaConf.update(tree, key, literal(parse(key, _as_text(value))[1]))
+            except UsageError as error:
+                raise UsageError(str(error).replace(repr(value), f"the value of {raw[key]}")) from None
     try:
-        with initialize_config_dir(str(bundled("conf")), version_base="1.3"):
-            tree = compose("config")
-        for key, value in given:
-            if value != "" or key not in ("run.dir", "run.name", "ckpt.dir"):
-                OmegaConf.update(tree, key, _literal(value), force_add=True)
-        tree.run.dir = _literal(location("run.dir", tree.run.dir))
-        tree.ckpt.s3.prefix = _literal(tree.ckpt.s3.prefix.strip("/") or _prefix(tree.run.dir))
         config = msgspec.convert(OmegaConf.to_container(tree, resolve=True), Config)
-    except (HydraException, OmegaConfBaseException, msgspec.ValidationError) as error:
+    except (OmegaConfBaseException, msgspec.ValidationError) as error:
         raise UsageError(f"cannot build the settings: {str(error).splitlines()[0]}") from None
     _check(config)
     return config
 
 
+@functools.cache
+def _defaults() -> Any:
+    # The schema's sections go in one by one, so that conf/ may add its own `backends` beside them.
+    ConfigStore.instance().store(name="slurmflash_schema", node=vars(Config()))
+    try:
+        with initialize_config_dir(str(bundled("conf")), version_base="1.3"):
+            return OmegaConf.to_container(compose("config"))
+    except (HydraException, OmegaConfBaseException) as error:
+        raise UsageError(f"cannot build the settings: {str(error).splitlines()[0]}") from None
+
+
+def _read(file: str) -> _Given:
+    with reading(file) as tree:
+        if "defaults" in tree:
+            raise UsageError("a file with a defaults list is given as --config-dir FOLDER --config-name NAME")
+        return [prepare(key, raw) for key, raw in flatten(tree)]
+
+
+def _overridden(given: _Given, word: str) -> _Given:
+    key, equals, text = word.partition("=")
+    if word.startswith("~"):  # back to the default
+        key, (section, _, name) = key[1:], key[1:].rpartition(".")
+        if key not in KEYS and section != "worker.env":
+            raise UsageError(f"unknown setting {key!r}; the nearest is {nearest(key)}")
+        kept = [(k, {n: v[n] for n in v if n != name} if k == section else v) for k, v in given[1:] if k != key]
+        return [given[0], *kept]
+    if not equals:
+        raise UsageError(f"expected KEY=VALUE, not {word!r}; put -- before the script")
+    return [*given, prepare(key.lstrip("+"), text)]
+
+
+def _check_group(word: str, path: Sequence[str]) -> None:
+    if "=" not in word and not word.startswith("~"):
+        raise UsageError(f"expected KEY=VALUE, not {word!r}; put -- before the script")
+    if not groups.options(path, group := groups.group_of(word)):
+        if close := difflib.get_close_matches(group, groups.names(path), n=1, cutoff=0.7):
+            raise UsageError(f"unknown group {group!r}; the nearest is {close[0]}")
+        parse(group, word.partition("=")[2])  # which names the nearest setting
+
+
+def _select(tree: DictConfig, key: str) -> Any:
+    try:
+        value = OmegaConf.select(tree, key)
+        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+    except (OmegaConfBaseException, RecursionError) as error:
+        why = str(error).splitlines()[0]
+        if variable := re.search(r"Environment variable '(.*?)' not found", why):
+            why = f"the variable {variable[1]} is not set"
+        elif target := re.search(r"Interpolation key '(.*?)' not found", why):
+            why = f"there is no setting {target[1]}; the nearest is {nearest(target[1])}"
+        elif "recurs" in why.lower():
+            why = "its references form a loop"
+        raise UsageError(f"cannot resolve {key}: {why}") from None
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_as_text(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _as_text(item) for name, item in value.items()}
+    return "" if value is None else str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
 def _prefix(run_dir: str) -> str:
     # The hash keeps /a/run and /b/run, which are different runs, apart in one bucket.
     return f"{run_dir.rpartition('/')[2]}-{hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:8]}"
-
-
-def _literal(value: Any) -> Any:
-    """Escapes `${`, which OmegaConf would take for an interpolation."""
-    if isinstance(value, str):
-        return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
-    if isinstance(value, list):
-        return [_literal(item) for item in value]
-    if isinstance(value, dict):
-        return {name: _literal(item) for name, item in value.items()}
-    return value
-
-
-class _Loader(yaml.BaseLoader):
-    """Reads every value as text, and refuses a key that YAML would let the last one win."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if (name := str(key.value)) in seen:
-                raise UsageError(f"{name} is given twice (line {key.start_mark.line + 1})")
-            seen.add(name)
-        return super().construct_mapping(node, deep)
-
-
-def _read_file(file: str) -> list[tuple[str, Any]]:
-    try:
-        tree = yaml.load(Path(file).read_bytes(), _Loader) or {}
-        if not isinstance(tree, dict):
-            raise UsageError("expected `key: value` lines")
-        return [parse(key, raw) for key, raw in _flatten(tree, "")]
-    except OSError as error:
-        raise UsageError(f"cannot read the settings file {file}: {error.strerror}") from None
-    except (yaml.YAMLError, UsageError) as error:
-        raise UsageError(f"in the settings file {file}: {' '.join(str(error).split())}") from None
-
-
-def _flatten(tree: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in tree.items():
-        key = prefix + name
-        if isinstance(value, dict) and key not in KEYS:
-            yield from _flatten(value, key + ".")
-        elif value != "" or not any(known.startswith(key + ".") for known in KEYS):  # else an empty group
-            yield key, value
 
 
 def _check(config: Config) -> None:

@@ -24,6 +24,7 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _PLACES = {"run.dir", "run.root", "run.done_file", "ckpt.dir", "ckpt.archive"}
 _PLACES |= {"check.out", "check.history", "slurm.nodes_dir"}
 KEYS = keys()
+SECTIONS = tuple(dict.fromkeys(key.partition(".")[0] for key in KEYS))
 
 
 def parse(key: str, raw: Any) -> tuple[str, Any]:
@@ -34,7 +35,9 @@ def parse(key: str, raw: Any) -> tuple[str, Any]:
     if key not in KEYS and (inside := next((known for known in KEYS if known.startswith(f"{key}.")), None)):
         raise UsageError(f"{key} is a group of settings, such as {inside}, and cannot be {raw!r}")
     if key not in KEYS:
-        raise UsageError(f"unknown setting {key!r}; the nearest is {nearest(key)}")
+        ours = parent.partition(".")[0] in SECTIONS or difflib.get_close_matches(key, KEYS, n=1, cutoff=0.8)
+        hint = "" if ours else ". If it is the script's own, it goes after --"
+        raise UsageError(f"unknown setting {key!r}; the nearest is {nearest(key)}{hint}")
     kind, declared = KEYS[key]
     rules = declared.metadata
     try:
@@ -50,6 +53,11 @@ def parse(key: str, raw: Any) -> tuple[str, Any]:
             raise UsageError(f"{key} must be above {rules['above']}, not {raw}")
         if rules.get("local") and value and is_url(value := location(key, value)):
             raise UsageError(f"{key} must be on a file system, not {raw!r}")
+        if key == "ckpt.resume_from" and ("/" in value.partition(":")[0] or is_url(value)):
+            raise UsageError(
+                f"{key} takes a step or a pin of this run, not the path {raw!r}. To go on with that run, give its "
+                "run.dir; to begin a new run from one of its steps, pass it to load as init_from"
+            )
         if key in _PLACES and is_url(value):  # now, before the settings are recorded
             check_url(key, value)
     return key, value

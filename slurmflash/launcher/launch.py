@@ -6,9 +6,11 @@ import secrets
 import socket
 import sys
 import time
+from collections.abc import Collection
 from typing import NoReturn
 
 import psutil
+from msgspec.structs import replace
 
 from slurmflash.agent import announcements
 from slurmflash.agent.job import Job
@@ -17,7 +19,7 @@ from slurmflash.agent.main import say, serve
 from slurmflash.config.bounds import bounds
 from slurmflash.config.schema import Config
 from slurmflash.errors import UsageError
-from slurmflash.launcher import batch, resources
+from slurmflash.launcher import batch, kept_settings, resources
 from slurmflash.launcher.monitor import AllocationMonitor
 from slurmflash.launcher.reporter import Reporter
 from slurmflash.launcher.requeue import RequeuePolicy
@@ -73,23 +75,11 @@ def plan(config: Config, command: Command, allocation: Allocation | None, submis
         owner = f"the job `{command}` of {user()}, started on {socket.gethostname()}"
         launch = Launch(id=f"hosts-{same}", owner=owner.encode(errors="replace").decode(), reusable=True)
 
-    least, most = bounds(config.nodes, len(names) or None)
-    rdzv = config.rdzv
     return Job(
         config=config,
         command=command,
         launch=launch,
-        policy=Policy(
-            least=least,
-            most=most,
-            unit=config.nodes.unit,
-            expected=names,
-            max_restarts=config.worker.max_restarts,
-            dead_after=rdzv.dead_after,
-            timeout=rdzv.timeout,
-            settle=rdzv.settle,
-            edit_timeout=rdzv.edit_timeout,
-        ),
+        policy=_policy(config, names),
         one_host=bool(config.nodes.local) or len(names) == 1,
         shared_console=len(names) > 1,
         supervised=supervised,
@@ -101,13 +91,29 @@ def plan(config: Config, command: Command, allocation: Allocation | None, submis
     )
 
 
+def _policy(config: Config, names: tuple[str, ...]) -> Policy:
+    least, most = bounds(config.nodes, len(names) or None)
+    return Policy(
+        least=least,
+        most=most,
+        unit=config.nodes.unit,
+        expected=names,
+        max_restarts=config.worker.max_restarts,
+        dead_after=config.rdzv.dead_after,
+        timeout=config.rdzv.timeout,
+        settle=config.rdzv.settle,
+        edit_timeout=config.rdzv.edit_timeout,
+    )
+
+
 def _process_start() -> float:
     """psutil's own answer may be a second off, as it knows the time of the boot no better."""
     since_boot = psutil.Process().create_time() - psutil.boot_time()
     return time.time() - max(time.clock_gettime(time.CLOCK_BOOTTIME) - since_boot, 0)
 
 
-def start(job: Job, note: str = "") -> int:
+def start(job: Job, typed: Collection[str], note: str = "") -> int:
+    """`typed` are the keys on the command line."""
     config = job.config
     allocation = Allocation.find(os.environ)
     if config.nodes.local or not job.supervised:
@@ -123,6 +129,8 @@ def start(job: Job, note: str = "") -> int:
     elif first:
         resources.review_machine(job, warnings.append)
     probe("run.dir", config.run.dir, coordinates=True)
+    if (kept := kept_settings.settle(job, typed, lambda text: say(f"warning: {text}"), first=first)) != config:
+        job, config = replace(job, config=kept, policy=_policy(kept, job.policy.expected)), kept
     probe("ckpt.dir", config.ckpt.dir, coordinates=False)
     make_log_dir(config)
     if allocation and allocation.task:

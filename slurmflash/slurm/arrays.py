@@ -2,17 +2,14 @@
 
 from slurmflash.config.schema import Config
 from slurmflash.errors import UsageError
-from slurmflash.slurm.allocation import Allocation
 from slurmflash.store import open_store
 
 _PER_TASK = ("run.dir=", "run.name=", "run.done_file=", "ckpt.dir=", "ckpt.s3.prefix=", "log.dir=")
 
 
-def for_task(settings: list[str], allocation: Allocation | None) -> list[str]:
+def for_task(settings: list[str], task: str) -> list[str]:
     """As in sbatch's file names, `%a` stands for the task's number."""
-    if not allocation or not allocation.task:
-        return settings
-    return [word.replace("%a", allocation.task) if word.startswith(_PER_TASK) else word for word in settings]
+    return [word.replace("%a", task) if task and word.startswith(_PER_TASK) else word for word in settings]
 
 
 def claim(config: Config, array: str, task: str) -> None:

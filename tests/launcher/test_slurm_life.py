@@ -285,3 +285,24 @@ def test_other_ways_to_start_site_settings_and_what_a_killed_job_leaves(cluster,
     assert "slurmflash-0-" in cluster.leftovers()["n5"]
     cluster.sbatch(cluster.folder(), "-N1 -w n5", *QUICK, "--", "true").wait().expect("which a dead job of yours left")
     assert cluster.leftovers() == {}
+
+
+@pytest.mark.further
+def test_a_sweep_is_one_array_whose_tasks_are_preempted_and_resume_alone(cluster):
+    folder = cluster.folder()
+    (folder / "mine/site").mkdir(parents=True)
+    for name in "ab":
+        (folder / f"mine/site/{name}.yaml").write_text(f"worker.env.SITE: {name}\nrun.root: all\n")
+    words = ["--multirun", "--config-dir", "mine", *QUICK, "site=a,b"]
+    array = submit(cluster, "-N1", *words, "--", SCRIPTS / "endless.py", "--lr", "1e-3,3e-4", folder=folder).id
+    sweep = folder / f"all/endless-{array}"
+    tasks = [SlurmJob(cluster, f"{array}_{n}", folder / f"slurm-{array}_{n}.out", sweep / str(n)) for n in range(4)]
+    tasks[1].expect("task 1 saves 4")
+    for task in (tasks[0], *tasks[2:]):
+        task.wait()
+    cluster.command("sbatch", "-p", "urgent", "-N5", "--exclusive", "-o", os.devnull, "--wrap", "true")
+    assert wait_for_end(tasks[1], 0, requeues=1).find(r"is requeued \(by Slurm\)")
+    assert [source for _, source in resumed(tasks[1])] == ["storage"]
+    assert [task.find(r"with site (\w) and --lr (\S+)")[-1] for task in tasks] == [
+        (site, rate) for site in "ab" for rate in ("1e-3", "3e-4")
+    ]

@@ -48,7 +48,7 @@ def test_the_stored_sample_of_format_1_opens_and_resumes(sample):
     assert newest_state(store) == states[5] and states[5].outcome.status == 0
     joins = [decode(Join, path.read_bytes(), path.name) for path in sorted(sample.glob("rdzv/marks/2/*"))]
     assert [join.failure and join.failure.summary for join in joins] == [None, "exit status 7", None]
-    assert identity.run_id(store) == "7ec78af49185d2ee"
+    assert identity.run_identity(store).id == "7ec78af49185d2ee"
     assert [event["status"] for event in events.read(store) if event["kind"] == "exit"] == [0, 0, 0]
 
     agent, warnings = form(store)

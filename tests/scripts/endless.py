@@ -2,10 +2,12 @@
 
 import itertools
 import os
+import sys
 import time
 
 from slurmflash import Checkpointer
 
+print(f"with site {os.environ.get('SITE')} and", *sys.argv[1:])
 ckpt, state = Checkpointer(), {"task": os.environ["SLURM_ARRAY_TASK_ID"]}
 done = ckpt.load(state) or 0
 endless = state["task"] == "1" and not done

@@ -138,7 +138,9 @@ def test_bad_nodes_expire_and_can_be_forgiven(tmp_path, capsys):
 def test_options_are_told_from_settings():
     words = "-N 4 --exclusive nodes.min=2 --export A=b -t1 --config a.yaml per_node=2 --comment=a.b=c --config=b.yaml"
     options = ["-N", "4", "--exclusive", "--export", "A=b", "-t1", "--comment=a.b=c"]
-    assert sort_words(words.split()) == (options, ["a.yaml", "b.yaml"], ["nodes.min=2", "per_node=2"])
+    theirs, ours, settings = sort_words([*words.split(), "--hold", "queue=preemptible"])
+    assert (theirs, ours.config) == ([*options, "--hold"], ["a.yaml", "b.yaml"])
+    assert settings == ["nodes.min=2", "per_node=2", "queue=preemptible"]
     for spelling in ("-N 4", "-N4", "--nodes 4", "--nodes=4", "-N1 --nodelist=a -N4"):
         assert option(spelling.split(), "--nodes", "-N") == "4"
 

@@ -68,7 +68,7 @@ class HookRunner(Plugin):
         before, self._state = self._state, state
         for event in news(self._node.me, before, state, self._told) if before and before is not state else ():
             if event["event"] in self._settings.events and (self._queue.qsize() < _BACKLOG or state.outcome):
-                self._queue.put(event | {"time": time.time(), "run": self._run_dir, "run_id": self._node.run_id})
+                self._queue.put(event | {"time": time.time(), "run": self._run_dir, "run_id": self._node.run.id})
         if _settled(state) or not before:
             self._told = state.barred
 
