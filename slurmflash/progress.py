@@ -19,8 +19,8 @@ from slurmflash.errors import UsageError
 VARIABLE = "SLURMFLASH_BOARD"
 
 # The board is an array of doubles, then a ring of (own work, whole step) in seconds, then the phase's name.
-PID, BEATS, STEPS, SAVED, WAITING, ALLOWANCE, REPLICAS, TIMED = range(8)
-_FIRST_STEP_AT, _STEP_AT, _SAVED_AT, _STEPS_SAVED, _SAVES, _STALLED, _RING = range(8, 15)
+PID, BEATS, STEPS, SAVED, WAITING, ALLOWANCE, REPLICAS, TIMED, STARTED_AT, IMPORTING = range(10)
+_FIRST_STEP_AT, _STEP_AT, _SAVED_AT, _STEPS_SAVED, _SAVES, _STALLED, _RING = range(10, 17)
 _RING_STEPS = 500
 _NAME = 8 * (_RING + 2 * _RING_STEPS)
 SIZE = _NAME + 100
@@ -38,7 +38,9 @@ class Reading:
     replicas: int = 0  # equal on ranks that are known to do the same work, else 0
     timed: int = 0  # steps that have been timed...
     times: tuple[tuple[float, float], ...] = ()  # ...and the newest of them
-    first_step_at: float = 0  # by the wall clock, or 0
+    started_at: float = 0  # by the wall clock, or 0
+    importing: float = 0  # seconds, from then to the first step
+    first_step_at: float = 0
     step_at: float = 0
     saved_at: float = 0
     unsaved: int = 0  # steps since the last save
@@ -77,6 +79,8 @@ def read(data: bytes, since: int | None = None) -> Reading:
         replicas=int(cells[REPLICAS]),
         timed=timed,
         times=tuple((cells[place], cells[place + 1]) for place in places),
+        started_at=cells[STARTED_AT],
+        importing=cells[IMPORTING],
         first_step_at=cells[_FIRST_STEP_AT],
         step_at=cells[_STEP_AT],
         saved_at=cells[_SAVED_AT],

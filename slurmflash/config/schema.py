@@ -58,6 +58,7 @@ class Worker:
     per_node: int | None = setting(None, "Workers on each node. Default: its GPUs, else 1.", least=1)
     warm: bool = setting(True, "Fork workers from a parent that has imported torch.")
     preload: list[str] = setting([], "More modules for the warm parent to import, such as `[transformers]`.")
+    compile_cache: bool = setting(True, "Keep the caches of `torch.compile` in `run.dir`, for spares and later jobs.")
     max_restarts: int = setting(
         3,
         "Restarts after failures in a row with no new highest saved step. For a script that never saves "

@@ -37,6 +37,7 @@ class Attempt:
     saved: list[tuple[float, int]] = field(default_factory=list)  # when which step was saved
     rollbacks: list[tuple[float, int]] = field(default_factory=list)
     dismissed: float = 0  # when the first node had ended its workers
+    restarts: list[dict[str, float]] = field(default_factory=list)  # the parts of the restart that began it, by node
 
     @property
     def start(self) -> Event | None:
@@ -147,6 +148,8 @@ class RunHistory:
         elif kind == "restore" and writer in self._current and event.rank not in self._loaded[writer]:
             self._loaded[writer].add(event.rank)
             _restore(self._current[writer], event)
+        elif kind == "restart" and event.parts and event.attempt in self._attempts:
+            self._attempts[event.attempt].restarts.append(event.parts)
         elif kind == "commit":
             self.commits += 1
             self.commit_s += event.seconds

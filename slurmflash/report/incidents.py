@@ -8,8 +8,21 @@ from slurmflash.rendezvous.records import Cause, Phase
 from slurmflash.report.goodput import Span
 from slurmflash.report.history import Attempt, LaunchHistory
 from slurmflash.report.reading import Event
+from slurmflash.watch import restart_time
 
 FAULTS = ("failure", "hang", "lost", "excluded", "died")
+
+
+@dataclass
+class Restart:
+    attempt: int  # that it began
+    seconds: float
+    parts: dict[str, float]
+    largest: str
+    remedy: str
+
+    def __str__(self) -> str:
+        return restart_time.describe(self.parts)
 
 
 @dataclass
@@ -24,6 +37,7 @@ class Incident:
     resumed: int | None = None  # by the next attempt
     source: str = ""  # the furthest that any rank had to go for it
     cost: dict[str, float] = field(default_factory=dict)  # seconds, by use
+    restart: Restart | None = None  # that followed
     details: str = ""  # the traceback, or for a hang the grouped stacks
     log: str = ""
     log_tail: str = ""
@@ -38,10 +52,12 @@ def find(launches: list[LaunchHistory], spans: list[Span], requeues: list[Event]
     costs: dict[int | None, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for span in spans:
         costs[span.blame][span.use] += span.end - span.start
-    found, unanswered = [], list[Incident]()
+    found, unanswered = list[Incident](), list[Incident]()
     for place, launch in enumerate(launches, 1):
         last = launch is launches[-1]
         for attempt in launch.attempts:
+            if found and found[-1].attempt == attempt.number - 1:
+                found[-1].restart = _restart(attempt)
             if attempt.restore or attempt.furthest:
                 source = next((s for s in ("storage", "peer", "memory") if s in attempt.sources), "")
                 for incident in unanswered:
@@ -65,6 +81,12 @@ def find(launches: list[LaunchHistory], spans: list[Span], requeues: list[Event]
         elif requeued and found and found[-1].time >= launch.began:
             found[-1].text += f"; {requeued[0]}"
     return found
+
+
+def _restart(attempt: Attempt) -> Restart | None:
+    if not (parts := restart_time.of_job(attempt.restarts)):
+        return None
+    return Restart(attempt.number, sum(parts.values()), parts, restart_time.largest(parts), restart_time.remedy(parts))
 
 
 def _failed(launch: LaunchHistory) -> bool:

@@ -39,7 +39,9 @@ def render(summary: Summary) -> str:
     }
     return environment.get_template("page.html").render(
         report=summary,
-        facts=terminal.facts(replace(summary.status, missing=[], goodput=None, last_failure=None), formatting.moment),
+        facts=terminal.facts(
+            replace(summary.status, missing=[], goodput=None, last_failure=None, last_restart=None), formatting.moment
+        ),
         mood=terminal.MOODS[summary.status.state],
         uses=USES,
         spans=_drawn(summary),

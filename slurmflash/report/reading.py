@@ -54,6 +54,7 @@ class Event(Struct, kw_only=True, gc=False):
     unsaved: int = 0
     saves: int = 0
     stalled: float = 0
+    parts: dict[str, float] | None = None
 
     @property
     def count(self) -> int:

@@ -11,7 +11,7 @@ from slurmflash.report import incidents
 from slurmflash.report.formatting import host_list, moment
 from slurmflash.report.goodput import TimeBreakdown
 from slurmflash.report.history import LaunchHistory, RunHistory, active_at
-from slurmflash.report.incidents import FAULTS, Incident
+from slurmflash.report.incidents import FAULTS, Incident, Restart
 from slurmflash.report.reading import Reader
 from slurmflash.store import Store
 
@@ -46,6 +46,7 @@ class Standing:
     goodput: float | None = None  # of the wall time, from 0 to 1
     faults: int = 0
     last_failure: Incident | None = None
+    last_restart: Restart | None = None
     missing: list[str] = field(default_factory=list)
 
 
@@ -155,6 +156,7 @@ class RunReader:
             standing.goodput = self.breakdown.seconds["training"] / wall
         faults = [incident for incident in self.incidents if incident.kind in FAULTS]
         standing.faults, standing.last_failure = len(faults), faults[-1] if faults else None
+        standing.last_restart = next((it.restart for it in reversed(self.incidents) if it.restart), None)
 
     def _missing(self, state: State | None) -> list[str]:
         gaps = sorted(self._reader.gaps.values())

@@ -41,6 +41,8 @@ def facts(standing: Standing, dated: Callable[[float], str] = ago) -> Iterator[t
         yield "goodput", f"{standing.goodput:.1%}, with {count(standing.faults, 'incident')}"
     if last := standing.last_failure:
         yield "last failure", f"{dated(last.time)}: {last.text}"
+    if restart := standing.last_restart:
+        yield "last restart", str(restart)
     for gap in standing.missing[:_SHOWN]:
         yield "missing", gap
 
@@ -94,6 +96,7 @@ def _incidents(incidents: list[Incident]) -> Iterator[str]:
     for incident in incidents[-_SHOWN:]:
         yield f"{moment(incident.time)}  {incident.kind}: {incident.text}"
         yield from [f"    {text}"] if (text := outcome(incident)) else []
+        yield from [f"    the restart took {incident.restart}"] if incident.restart else []
         if incident is incidents[-1]:
             said = plain_lines(incident.details or incident.log_tail)
             shown = said[:_DETAIL_LINES] if incident.kind == "hang" else said[-_DETAIL_LINES:]

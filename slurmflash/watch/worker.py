@@ -18,8 +18,8 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from slurmflash import progress
-from slurmflash.watch import DUMP_SIGNAL
+from slurmflash import compile_cache, progress
+from slurmflash.watch import DUMP_SIGNAL, imports
 
 _DEEPEST = 100
 
@@ -27,12 +27,15 @@ _DEEPEST = 100
 def attach() -> None:
     """For the process that the agent has started."""
     if _claim():
-        _after_torch(_meter)
+        imports.install()
+        _after_import("torch", _meter)
+    if compile_cache.VARIABLE in os.environ:
+        _after_import("torch._dynamo", lambda: importlib.import_module("slurmflash.compile_cache.worker").install())
 
 
 def attach_with_torch() -> None:
     """For any Python below a program: the first to load torch is the rank, for as long as it lives."""
-    _after_torch(attach)
+    _after_import("torch", attach)
 
 
 def _meter() -> None:
@@ -63,14 +66,15 @@ def _claim() -> bool:
 
 
 class _AfterImport:
-    """A finder that has the usual ones find torch, and acts once it has been loaded."""
+    """A finder that has the usual ones find a module, and acts once it has been loaded."""
 
-    def __init__(self, action: Callable[[], object]) -> None:
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
+        self._name = name
         self._action = action
         self._searching = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if name != self._name or self._searching:
             return None
         self._searching = True
         try:
@@ -90,11 +94,11 @@ class _AfterImport:
         return spec
 
 
-def _after_torch(action: Callable[[], object]) -> None:
-    if "torch" in sys.modules:
+def _after_import(name: str, action: Callable[[], object]) -> None:
+    if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _AfterImport(action))
+        sys.meta_path.insert(0, _AfterImport(name, action))
 
 
 def _serve(listener: socket.socket) -> None:
