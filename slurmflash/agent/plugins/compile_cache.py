@@ -75,7 +75,7 @@ class CompileCache(Plugin):
                     self._path(local, FETCHED).unlink(missing_ok=True)
                 if not (key := storage.read_key(node.store)):
                     return
-                bundles = storage.Bundles(node.store, node.run_id, key)
+                bundles = storage.Bundles(node.store, node.run.id, key)
                 names = bundles.names(rank) or bundles.names(0)  # after the job has grown, the best guess
                 wanted = {local: names[local] for local in ranks if local in names}
                 for name in set(wanted.values()):
@@ -98,7 +98,7 @@ class CompileCache(Plugin):
         try:
             self._closing.wait(math.log2(1 + rank))  # so that most nodes find that another has stored the same
             node, names = self._node, {}
-            bundles = storage.Bundles(node.store, node.run_id, storage.make_key(node.store))
+            bundles = storage.Bundles(node.store, node.run.id, storage.make_key(node.store))
             for local, file in {int(file.name.partition(".")[0]): file for file in made}.items():
                 names[local] = file.name.split(".")[1]
                 bundles.put(names[local], file)
