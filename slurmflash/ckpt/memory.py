@@ -103,10 +103,16 @@ def _side_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device)
 
 
-def copy_on(streams: list[torch.Stream], targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+@contextlib.contextmanager
+def on(streams: list[torch.Stream]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for stream in streams:
             stack.enter_context(stream)
+        yield
+
+
+def copy_on(streams: list[torch.Stream], targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    with on(streams):
         enqueue(targets, sources)
     for stream in streams:
         stream.synchronize()

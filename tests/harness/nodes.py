@@ -18,6 +18,7 @@ class LocalNode:
     def __init__(self, folder, shm, monkeypatch, name="here", ranks=(0,)):
         self.folder = folder / "ckpt"
         self.events = []
+        self.fields = {}  # of the last event of each kind
         self._shm, self._monkeypatch = shm, monkeypatch
         self._name, self._ranks = name, ranks
         self._generation = 0
@@ -69,7 +70,8 @@ class LocalNode:
                 server.close()
             self._home.leave(keep_slots=False)
 
-    def _emit(self, kind, text="", /, **_):
+    def _emit(self, kind, text="", /, **fields):
+        self.fields[kind] = fields
         self.events.append((kind, text))
 
 

@@ -1,8 +1,7 @@
 """Every tensor is filled with the step's number: counter.py STEPS STEP_SECONDS PERSIST_EVERY [STAGES]
 
 STAGES has a word such as "after:LeaseSlot" for each attempt. The last rank dies at that request, from
-the attempt's third save on. Only the first save sends ShareGroups, so it dies there. Only a save that persists is
-sure to send LeaseSlot.
+the attempt's third save on. Only a save that persists is sure to send LeaseSlot.
 """
 
 import os
@@ -29,7 +28,7 @@ print(f"rank {dist.get_rank()} checked step {done}")
 def deadly(client, request, *arguments, **options):
     name = type(request).__name__
     for moment in ("before", "after"):
-        if f"{moment}:{name}" == stages[0] and (step >= done + 3 or name == "ShareGroups"):
+        if f"{moment}:{name}" == stages[0] and step >= done + 3:
             print(f"dying {stages[0]} at step {step}", flush=True)
             os.kill(os.getpid(), signal.SIGKILL)
         if moment == "before":

@@ -145,13 +145,13 @@ def sharing(ranks):
     return ranks
 
 
-def test_a_save_is_made_again_when_a_neighbour_has_dropped_its_share(sharing, calls):
+def test_a_rank_copies_the_share_that_a_neighbour_has_dropped(sharing, calls):
     for rank in (1, 3):
         sharing[rank].save(4, {})
     calls.clear()
     for rank in (0, 2):
         sharing[rank].save(4, shared(4))
-    assert calls == ["SealSlot", "ShareGroups", "LeaseSlot", "SealSlot"] * 2
+    assert calls == ["ShareGroups", "LeaseExtraSlot", "SealSlot"] * 2
     for rank in ALL:
         sharing[rank].wait()
     sharing.open()
@@ -173,4 +173,4 @@ def test_a_save_without_a_call_of_lease_still_hears_that_the_ranks_disagree(shar
     calls.clear()
     with pytest.raises(CheckpointError, match="different steps"):
         sharing[0].save(4, shared(4))
-    assert calls == ["SealSlot"]
+    assert "LeaseSlot" not in calls

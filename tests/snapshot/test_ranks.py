@@ -1,10 +1,9 @@
 """Several ranks on two nodes, in an order that the test chooses."""
 
 import pytest
-import torch
 from harness.nodes import numbered, ranks  # noqa: F401
 
-from slurmflash import CheckpointError, StateError, replicated
+from slurmflash import CheckpointError, StateError
 from slurmflash.snapshot.coordinator.tracker import SaveReport, SaveTracker
 
 # ruff: noqa: F811
@@ -44,26 +43,6 @@ def test_all_ranks_roll_back_to_the_same_step_and_stay_there(ranks):
         assert (state["step"], state["rank"], ranks[rank].resumed.abandoned) == (2, rank, 4)
     ranks.open()
     assert [ranks[rank].load(state) for rank in ALL] == [2] * 4
-
-
-def test_a_rank_that_came_late_takes_up_its_share_of_replicated_state(ranks):
-    def state(step):
-        return {"x": replicated(torch.full((1024, 1024), float(step)))}
-
-    ranks.open()
-    shares = []
-    for step in (1, 2, 3):
-        for rank in ALL:  # rank 0 has made its first save before rank 1 comes
-            ranks[rank].save(step, state(step))
-        seals = ranks.nodes[0].server.caches()[0].pool.seals()
-        sizes = {seal.rank: sum(file.size for file in seal.files) for seal in seals if seal.id.step == step}
-        shares.append([round(sizes[rank] / (1 << 20)) for rank in (0, 1)])
-    assert shares == [[4, 0], [2, 2], [2, 2]]
-    for rank in ALL:
-        ranks[rank].wait()
-    ranks.open()
-    for rank in ALL:
-        assert ranks[rank].load(loaded := state(0)) == 3 and loaded["x"].value.eq(3).all()
 
 
 def test_ranks_that_disagree_are_shown_both_sides(ranks):

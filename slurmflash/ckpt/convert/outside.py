@@ -97,7 +97,7 @@ def open_commit(store: Store, commit: Commit, allow_pickle: bool) -> dict[Any, A
             raise DamagedError(f"{store.url(commit.path)}/{name} vanished while it was read")
         return torch.frombuffer(bytearray(data), dtype=dtype).as_strided(part.sizes, strides)
 
-    read = catalog.read_each(contents, sorted(files, key=lambda name: files[name].rank))
+    read = catalog.read_each(contents, sorted(files, key=lambda name: files[name].precedence))
     leads: dict[str, index.Item] = {}
     pieces: dict[str, dict[Box, Fetch]] = defaultdict(dict)
     for name in [name for name in read if not name.endswith(".json")]:

@@ -171,7 +171,7 @@ class SourceReader:
 
     def _by_key(self, names: Iterable[str]) -> dict[str, list[Stored]]:
         found = defaultdict(list)
-        for name in sorted(names, key=lambda name: self.source.files[name].rank):
+        for name in sorted(names, key=lambda name: self.source.files[name].precedence):
             for stored in self._table(name):
                 found[stored.item.key].append(stored)
         return dict(found)

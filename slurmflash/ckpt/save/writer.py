@@ -7,17 +7,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+import msgspec
 import torch
 from msgspec.structs import replace
 
 from slurmflash import progress
 from slurmflash.ckpt import link, memory
-from slurmflash.ckpt.memory import Mapped, Mappings
-from slurmflash.ckpt.save.layout import Arrangement, Layout, signature
+from slurmflash.ckpt.memory import Mappings
+from slurmflash.ckpt.save.groups import Changes, GroupCopier
+from slurmflash.ckpt.save.layout import Layout, signature
 from slurmflash.ckpt.save.overlap import Copy, Overlap
 from slurmflash.ckpt.state import shards
 from slurmflash.ckpt.state.documents import Document, Placed
-from slurmflash.ckpt.state.objects import Ranks
 from slurmflash.ckpt.state.walk import Walk
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import PeerError, SlurmflashError
@@ -31,7 +32,7 @@ from slurmflash.snapshot.server.messages import Lease, Opened
 _PARK_S = 3600
 _INDEX_BYTES = 16 << 10  # the generators, and plain values
 _INDEX_BYTES_PER_TENSOR = 100
-_SLOW_COPY = 0.5e9  # bytes per second
+_INDEX_BYTES_PER_GROUP = 80
 _SHORT_COPY = 32 << 20  # bytes; up to here, a request to the server is a tenth of a save or more
 
 
@@ -54,7 +55,9 @@ class Writer:
         self._about = about
         self._mappings = mappings
         self._layout: Layout | None = None
-        self._sharers: dict[str, Ranks] | None = None  # of the last save with that layout
+        self._laid_out_for: object = None
+        self._differing: frozenset[str] = frozenset()  # tensors whose replicas have been found to differ
+        self._changes = Changes()
         self._ahead: tuple[Opened, Lease] | None = None  # what the last seal has leased for the next save
         self._prepared = 0  # the slot size that the background has been asked for
         self._preparing: threading.Thread | None = None
@@ -69,16 +72,20 @@ class Writer:
     ) -> bool:
         """True if the worker is to park."""
         ahead, self._ahead = self._ahead, None
-        call, layout = self._link.client.call, self._layout_for(walk)
-        content = {"format": index.FORMAT, "files": layout.groups, "generators": generators, "state": walk.tree}
+        call, layout = self._link.client.call, self._layout_for(opened, walk)
+        content = {"format": index.FORMAT, "generators": generators, "state": walk.tree}
         if walk.partitioned:
             content["partitioned"] = walk.partitioned
-        text = index.write_index(content)
-        lease = ahead[1] if ahead and ahead[0] is opened and not wanted.persist else None
-        arranged, placed, lease = self._lease(
-            layout, len(opened.neighbours) > 1, serial, step, len(text), wanted, lease
-        )
-        size = placed.end + len(text)
+        text, arranged = index.write_index(content), layout.arranged
+        placed = Placed(wanted.files, self._rank, arranged.size)
+        size = placed.end + len(text) + _INDEX_BYTES_PER_GROUP * (len(layout.counts) + 1)
+        if ahead and ahead[0] is opened and not wanted.persist and size <= ahead[1].size:
+            lease = ahead[1]
+        else:
+            with progress.phase("checkpoint"):
+                self._first_slot.wait(self._settings.timeout)
+                limit = self._settings.max_wait + self._settings.timeout
+                lease = call(messages.LeaseSlot(serial, step, size, wanted.persist), limit)
         self.gave_up = not lease.persist if wanted.persist else self.gave_up
         self._mappings.keep(lease.owned)
         try:
@@ -87,46 +94,47 @@ class Writer:
             if not (ahead and lease is ahead[1]):
                 raise
             return self.save(opened, serial, step, walk, generators, wanted)  # it was deleted since the last save
-        sources = [walk.tensors[leaf] for leaf in arranged.leaves]
-        if layout.distributed:
-            sources = [shards.local(source) for source in sources]
-        devices = memory.accelerators(sources + placed.tensors)
+        tensors = [*map(shards.local, walk.tensors)] if layout.distributed else walk.tensors
+        devices = memory.accelerators(tensors + placed.tensors)
         slot.warm(devices[0] if devices else None)
         if lease.layout != arranged.token:
-            _frame(slot, arranged)
-        for position, row, rows in arranged.cuts:
-            sources[position] = sources[position].detach().narrow(0, row, rows)
+            arranged.frame(slot)
         if wanted.files:
             memory.copy(placed.frame(slot), placed.tensors, devices if placed.tensors else ())
-        slot.buffer[placed.end : size] = text
-
-        own_index = File(name=index.index_name(self._rank), size=len(text), group="index", rank=self._rank)
-        seal = Seal(
-            history=opened.status.history,
-            id=SnapshotId(opened.status.attempt, serial, step),
-            about=replace(self._about, pin=wanted.pin, shown=wanted.shown),
-            groups={**layout.groups, **placed.groups, "index": len(self._about.ranks)},
-            files=(*arranged.files, *placed.files, own_index),
-            offsets=(*arranged.offsets, *placed.offsets, placed.end),
-            rank=self._rank,
-            persist=lease.persist or wanted.timed,
-        )
+        groups = GroupCopier(self._link.client, self._mappings, self._changes, serial, self._settings.timeout)
 
         def sealed() -> bool:
+            names = {family: groups.names.get(family, family) for family in layout.counts}
+            counts = {names[family]: count for family, count in layout.counts.items()}
+            data = b'{"files":%b,%b' % (msgspec.json.encode(counts), text[1:])  # the names are known only now
+            slot.buffer[placed.end : placed.end + len(data)] = data
+            own_index = File(name=index.index_name(self._rank), size=len(data), group="index", rank=self._rank)
+            seal = Seal(
+                history=opened.status.history,
+                id=SnapshotId(opened.status.attempt, serial, step),
+                about=replace(self._about, pin=wanted.pin, shown=wanted.shown),
+                groups={**counts, **placed.groups, "index": len(self._about.ranks)},
+                files=(*arranged.files(names), *placed.files, own_index),
+                offsets=(*arranged.offsets, *placed.offsets, placed.end),
+                rank=self._rank,
+                persist=lease.persist or wanted.timed,
+            )
             repeatable = not self.overlap  # only a save that blocks can be made again
             more = size if repeatable and size <= _SHORT_COPY else 0
-            answer = call(messages.SealSlot(lease.path, seal, arranged.token, self._sharers, more, repeatable), QUICK_S)
+            answer = call(messages.SealSlot(lease.path, seal, arranged.token, groups.filled, more, repeatable), QUICK_S)
             if answer is None:
-                self._sharers = None
                 return self.save(opened, serial, step, walk, generators, wanted)
             self._ahead = (opened, answer.next) if answer.next else None
+            if answer.differing:
+                self._differing = self._differing.union(answer.differing)
             self._prepare(size, devices)
             return bool(answer.park)
 
-        copy = Copy(step, arranged.token, walk, arranged.leaves, _views(slot, arranged), sources, devices, sealed)
+        copy = Copy(step, layout, walk, tensors, arranged.targets(slot), devices, groups, sealed)
         if self.overlap and self.overlap.begin(copy):
             return False
-        memory.copy(copy.targets, sources, devices)
+        memory.copy(copy.targets, arranged.sources(tensors), devices)
+        groups.complete(layout.groups, tensors, progress.phase("checkpoint"), last=True)
         return sealed()
 
     def end_overlap(self) -> None:
@@ -136,9 +144,7 @@ class Writer:
 
     def expect(self, opened: Opened, walk: Walk, more: int = 0) -> None:
         """Readies the layout and the slots for a state that is going to be saved, with `more` bytes of files."""
-        layout = self._layout_for(walk)
-        here = set(opened.neighbours)
-        arranged = layout.arrange({g: tuple(r for r in ranks if r in here) for g, ranks in layout.holders.items()})
+        arranged = self._layout_for(opened, walk).arranged
         size = arranged.size + more + _INDEX_BYTES + _INDEX_BYTES_PER_TENSOR * len(walk.keys)
         self._prepare(size, memory.accelerators(walk.tensors), first=True)
 
@@ -150,41 +156,10 @@ class Writer:
                 self._preparing.join(self._settings.timeout)
             self._link.client.call(messages.TrimSlots(), QUICK_S)
 
-    def _lease(
-        self,
-        layout: Layout,
-        sharing: bool,
-        serial: int,
-        step: int,
-        index_size: int,
-        wanted: Wanted,
-        ahead: Lease | None,
-    ) -> tuple[Arrangement, Placed, Lease]:
-        """While the ranks that share stay the same, it takes one call, or none if the lease made `ahead` will do."""
-        call, limit = self._link.client.call, self._settings.max_wait + self._settings.timeout
-        while True:
-            sharers = assumed = self._sharers if sharing and serial > 1 else None
-            if not sharing:
-                sharers = dict.fromkeys(layout.shared, (self._rank,))
-            elif sharers is None:
-                # With a new group, a short wait for the neighbours is cheaper than copying their shares.
-                patience = min(max(0.1, layout.shared_bytes / _SLOW_COPY), 10)
-                with progress.phase("checkpoint"):
-                    sharers = self._sharers = call(messages.ShareGroups(serial, [*layout.shared], patience), QUICK_S)
-            arranged = layout.arrange(sharers)
-            placed = Placed(wanted.files, self._rank, arranged.size)
-            if ahead and placed.end + index_size <= ahead.size:
-                return arranged, placed, ahead
-            asked = messages.LeaseSlot(serial, step, placed.end + index_size, wanted.persist, assumed)
-            with progress.phase("checkpoint"):
-                self._first_slot.wait(self._settings.timeout)
-                if lease := call(asked, limit):
-                    return arranged, placed, lease
-            self._sharers = ahead = None  # that call has taken it back
-
-    def _layout_for(self, walk: Walk) -> Layout:
-        if self._layout is None or self._layout.signature != signature(walk):
-            self._layout, self._sharers = Layout(walk, self._rank, self._about.ranks), None
+    def _layout_for(self, opened: Opened, walk: Walk) -> Layout:
+        known = (opened.neighbours, self._differing, self._changes.changing)
+        if self._layout is None or self._laid_out_for != known or self._layout.signature != signature(walk):
+            self._layout, self._laid_out_for = Layout(walk, self._rank, self._about.ranks, *known), known
         return self._layout
 
     def _prepare(self, size: int, devices: list[torch.device], *, first: bool = False) -> None:
@@ -216,21 +191,3 @@ def park(step: int) -> NoReturn:
     with progress.phase("checkpoint"):
         time.sleep(_PARK_S)
     raise PeerError(f"parked at step {step}, but the agent did not end this worker in {_PARK_S} s")
-
-
-def _frame(slot: Mapped, arranged: Arrangement) -> None:
-    for part, base in zip(arranged.parts, arranged.offsets, strict=True):
-        for offset, data in part.framed.framing:
-            slot.buffer[base + offset : base + offset + len(data)] = data
-
-
-def _views(slot: Mapped, arranged: Arrangement) -> list[torch.Tensor]:
-    if slot.views[0] != arranged.token:
-        with torch.inference_mode(False):
-            views = [
-                slot.tensor(base + start, piece.dtype, piece.box.sizes)
-                for part, base in zip(arranged.parts, arranged.offsets, strict=True)
-                for piece, start in zip(part.pieces, part.framed.starts, strict=True)
-            ]
-        slot.views = (arranged.token, views)
-    return slot.views[1]

@@ -100,6 +100,23 @@ class ListSeals(Request[list[Seal]], frozen=True):
     snapshot: SnapshotId | None
 
 
+class DigestGroups(Request[dict[str, dict[str, str]]], frozen=True):
+    """Answered with a digest for each tensor of each group."""
+
+    url: str
+    history: str
+    snapshot: SnapshotId
+    groups: list[str]
+
+
+class StorePerRank(Request[None], frozen=True):
+    """These tensors differ between their replicas."""
+
+    url: str
+    key: SessionKey
+    tensors: list[str]
+
+
 class WriteFiles(Request[None], frozen=True):
     url: str
     history: str

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from slurmflash.snapshot.format.model import About, File, Peer, Seal, SnapshotId
+from msgspec.structs import replace
+
+from slurmflash.snapshot.format.model import About, File, Peer, Seal, SnapshotId, family_of
 
 _SMALL = 16 << 20
 
@@ -53,12 +55,23 @@ def gather(seals: Mapping[Peer, Iterable[Seal]], history: str) -> list[Held]:
                 if seal.rank is not None:
                     origins[file.name].append(node)
         groups = {group: count for _, seal in parts for group, count in seal.groups.items()}
-        files = {file.name: file for _, seal in parts for file in seal.files}
+        files = _files([seal for _, seal in parts])
         persist = any(seal.persist for _, seal in parts)
         stored = any(seal.stored for _, seal in parts)
         about = max((seal.about for _, seal in parts), key=lambda about: (about.shown is not None, about.pin))
         snapshots.append(Held(snapshot, history, about, groups, files, dict(holders), persist, stored, dict(origins)))
     return snapshots
+
+
+def _files(seals: list[Seal]) -> dict[str, File]:
+    """By name. Those of shared groups are given the lowest rank that saved them."""
+    files = {file.name: file for seal in seals for file in seal.files}
+    if not (shared := [file for file in files.values() if family_of(file.group)]):
+        return files
+    known = [(seal.rank, group) for seal in seals if seal.rank is not None for group in seal.groups]
+    known += [(f.lowest, f.group) for seal in seals if seal.rank is None for f in seal.files if f.lowest is not None]
+    lowest = {group: rank for rank, group in sorted(known, reverse=True)}
+    return files | {file.name: replace(file, lowest=lowest.get(file.group)) for file in shared}
 
 
 def writers(held: Held) -> dict[Peer, list[File]]:

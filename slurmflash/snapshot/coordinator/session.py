@@ -24,6 +24,7 @@ from slurmflash.snapshot.coordinator.messages import (
 from slurmflash.snapshot.coordinator.mirror import Mirror
 from slurmflash.snapshot.coordinator.persister import Persister, locate
 from slurmflash.snapshot.coordinator.readers import Readers
+from slurmflash.snapshot.coordinator.replicas import ReplicaComparison
 from slurmflash.snapshot.coordinator.restore import RestorePlanner
 from slurmflash.snapshot.coordinator.tasks import Errors, Scheduler, Task, Until
 from slurmflash.snapshot.coordinator.tracker import Round, SaveReport, SaveTracker
@@ -32,7 +33,7 @@ from slurmflash.snapshot.format.model import Peer, Rewind, SessionStatus, Snapsh
 _TICK_S = 1
 _HEAD_START_S = 1  # restarted workers get the CPU before the persist of what they resume from
 _ASKED = 3  # of the saves that await confirmation, only the newest are worth it, and those to be persisted
-_INCOMPLETE = "a rank had written over it, left out state that it shared, or lost its shared memory"
+_INCOMPLETE = "a rank had written over it, was interrupted in its save, or lost its shared memory"
 
 
 class FolderSession:
@@ -51,6 +52,7 @@ class FolderSession:
         self._tracker = SaveTracker(self.savers)
         self._cadence = Cadence(self._settings.every, self._settings.persist_every)
         self._mirror = Mirror(tasks, self._settings, self.key, self._touch)
+        self._replicas = ReplicaComparison(tasks, self._settings, self.key, self.readers)
         self._rounds: list[Round] = []  # saves that all ranks have made, and that await confirmation
         self._incomplete: SnapshotId | None = None  # the newest save, if it could not be confirmed
         self._bases: list[SnapshotId] = []  # what the savers may resume from; held until their first whole save
@@ -113,6 +115,7 @@ class FolderSession:
         if self.whole and self.planner.uncommitted(self.whole):
             self.persister.add(self.status.history, self.whole)
         failure = yield from self.persister.drain(deadline)
+        yield Until(lambda: not self._replicas.busy, QUICK_S)  # the job may end next, and should have its event
         if incomplete and not failure:
             self.persister.give_up(incomplete, _INCOMPLETE)
             return self.persister.failure
@@ -253,6 +256,7 @@ class FolderSession:
         if held:
             self.whole, self._bases = max(held), []
             self.status = replace(self.status, whole=self.whole.serial)
+            self._replicas.begin(self.status.history, self.whole, rounds[self.whole].groups, self)
         self._touch()
 
     def _check_first_save(self, status: SessionStatus) -> Task[None]:

@@ -20,6 +20,7 @@ class SaveReport(Struct, frozen=True, array_like=True):
     serial: int = 0
     step: int = 0
     persist: bool = False
+    groups: tuple[str, ...] = ()  # those with a fingerprint in their name
 
 
 @dataclass
@@ -31,6 +32,7 @@ class Round:
     since: float
     persist: bool = False
     ranks: list[int] = field(default_factory=list)
+    groups: dict[str, list[int]] = field(default_factory=dict)  # with the ranks that saved each
 
 
 class SaveTracker:
@@ -74,6 +76,8 @@ class SaveTracker:
             )
             return None
         current.ranks.append(report.rank)
+        for group in report.groups:
+            current.groups.setdefault(group, []).append(report.rank)
         current.persist |= report.persist
         if len(current.ranks) < len(self._savers):
             return None

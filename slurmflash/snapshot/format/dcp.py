@@ -57,7 +57,7 @@ class _Tensor(Struct, array_like=True):
 
 def tables_among(files: Iterable[File]) -> list[File]:
     """The files that hold tensors, the lowest rank's first."""
-    return sorted((f for f in files if f.name.endswith(".distcp") and not f.path), key=lambda f: (f.rank, f.name))
+    return sorted((f for f in files if f.name.endswith(".distcp") and not f.path), key=lambda f: f.precedence)
 
 
 def indexes_among(files: Iterable[File]) -> list[File]:

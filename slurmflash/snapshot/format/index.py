@@ -2,7 +2,7 @@
 
     rank-R.json         the rank's state as a tree, with its plain values and random generators
     rank-R.distcp       its own tensors
-    shared-G-J.distcp   part J of the tensors that a group of ranks has in common
+    shared-G-J.distcp   part J of a group of replicated or frozen tensors; G ends with a fingerprint of their bytes
 
 A .distcp file is the length of its `Table`, the table, and then each tensor as `torch.save` would write it.
 """

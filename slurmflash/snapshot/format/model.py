@@ -12,6 +12,7 @@ INSIDE = r"(?!(.*/)?\.{0,2}(/|\Z))[^\x00\n]+"  # a relative path that stays in i
 Inside = Annotated[str, Meta(pattern=rf"^({INSIDE})?\Z", max_length=1000)]
 PIN = r"[A-Za-z][A-Za-z0-9_.-]{0,63}"
 Count = Annotated[int, Meta(ge=0)]
+FROZEN = "shared-frozen"  # begins the name of a group whose files are expected to stay the same from save to save
 
 
 class SnapshotId(Struct, frozen=True, order=True):
@@ -36,6 +37,12 @@ class File(Struct, frozen=True, kw_only=True):
     rank: Count  # a rank that will want it back
     checksum: str = ""  # set when it is written
     path: Inside = ""  # for a framework's own file, what it is called in `Publication.folder`
+    lowest: Count | None = None  # of the ranks that saved its group, where that is not `rank`
+
+    @property
+    def precedence(self) -> tuple[int, int, str]:
+        """Where ranks have different values under one key, other loaders are shown the first file's."""
+        return self.rank if self.lowest is None else self.lowest, self.rank, self.name
 
 
 class Publication(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -76,6 +83,7 @@ class Seal(Record, frozen=True, kw_only=True):
     rank: int | None = None  # None for a copy from a peer or from storage
     persist: bool = False
     stored: bool = False  # its job ended with this or a later snapshot committed
+    extra: bool = False  # its files belong to every snapshot that names their group, and not only to `id`
 
 
 class Peer(Struct, frozen=True, kw_only=True, cache_hash=True):
@@ -147,6 +155,11 @@ class Place(Struct, frozen=True):
     offset: int
     size: int
     fetched: bool = False  # from another node
+
+
+def family_of(group: str) -> str:
+    """A group's name without the fingerprint of its bytes, or "" if it has none. All replicas have the same."""
+    return group.rpartition("_")[0]
 
 
 def aligned(size: int, to: int = PAGE) -> int:

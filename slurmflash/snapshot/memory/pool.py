@@ -3,6 +3,7 @@
 - A slot is held while it is in use, while the coordinator holds its snapshot, or while it awaits a persist.
 - A save that the coordinator has not yet confirmed is kept if there is room. A rank that runs ahead keeps its
   oldest such save, for the others to catch up with, and its newest, which in synchronous training is whole.
+- An extra slot has files that are named by their bytes. It stays for as long as any slot that names their group.
 - With too little room, the mirror goes first, then unconfirmed saves, and then slots move to a disk.
 """
 
@@ -29,6 +30,7 @@ SETTINGS = "settings.json"  # tells a later agent whose slots these are
 _UNCONFIRMED = 2  # of each rank, beside the one being written
 PREPARED = 3  # the newest whole step, the one being written, and one being persisted
 _STRAY_S = 10
+_IDLE_SAVES = 4  # after which a free extra slot is deleted
 _GIVE_WAY_S = 10
 
 
@@ -67,12 +69,22 @@ class Pool:
         with self.lock:
             self._status, self._frozen, self._users = status, False, users
             for slot in self._slots.copy():
-                if slot.user not in users and self._free(slot) and time.monotonic() - slot.used > _STRAY_S:
+                stray = slot.user not in users and time.monotonic() - slot.used > _STRAY_S
+                recent = slot.seal and slot.seal.id >= SnapshotId(status.attempt, status.whole - _IDLE_SAVES, 0)
+                if (stray or (slot.extra and not recent)) and self._free(slot):
                     self._delete(slot)
 
     def seals(self, only: SnapshotId | None = None) -> list[Seal]:
+        """A file in an extra slot is listed once for each snapshot that names its group, without an offset."""
         with self.lock:
-            return [slot.seal for slot in self._slots if slot.seal and only in (None, slot.seal.id)]
+            seals = [s.seal for s in self._slots if s.seal and not s.extra and only in (None, s.seal.id)]
+            extras = {file.name: file for s in self._slots if s.seal and s.extra for file in s.seal.files}
+        if not extras:
+            return seals
+        seals.sort(key=lambda seal: seal.rank is None)
+        first = {(seal.history, seal.id, group): seal for seal in reversed(seals) for group in seal.groups}
+        more = [[f for f in extras.values() if first.get((s.history, s.id, f.group)) is s] for s in seals]
+        return [replace(seal, files=(*seal.files, *files)) for seal, files in zip(seals, more, strict=True)]
 
     def mark_stored(self) -> None:
         with self.lock:
@@ -103,12 +115,21 @@ class Pool:
         """The slot that has a file, with the file's offset and size. Give it back with `unpin`."""
         with self.lock:
             for slot in self._slots:
-                if (seal := slot.seal) and seal.id == snapshot and seal.history == history:
+                if (seal := slot.seal) and (slot.extra or (seal.id == snapshot and seal.history == history)):
                     for file, offset in zip(seal.files, seal.offsets, strict=True):
                         if file.name == name:
                             slot.pins += 1
                             return slot, offset, file.size
         return None
+
+    def pin_extras(self, names: Collection[str]) -> dict[str, Slot]:
+        """Those of the files that lie in extra slots. Give each back with `unpin`."""
+        with self.lock:
+            slots = {file.name: slot for slot in self._slots if slot.extra and slot.seal for file in slot.seal.files}
+            found = {name: slots[name] for name in names if name in slots}
+            for slot in found.values():
+                slot.pins += 1
+            return found
 
     def unpin(self, slot: Slot, seal: Seal | None = None) -> None:
         with self.lock:
@@ -133,13 +154,20 @@ class Pool:
         finally:
             self.unpin(slot)
 
-    def take(self, size: int, user: int | None, *, optional: bool = False, wait: bool = True) -> Slot | None:
+    def take(
+        self, size: int, user: int | None, *, optional: bool = False, wait: bool = True, extra: bool = False
+    ) -> Slot | None:
         """A pinned slot without a seal. An `optional` one is had only where there is room to spare.
 
         Without `wait`, a new one's room may still be in the making: see `Slot.await_room`, and `discard`.
         """
+        if slot := self._take(size, user, optional=optional, wait=wait, extra=extra):
+            slot.extra = extra
+        return slot
+
+    def _take(self, size: int, user: int | None, *, optional: bool, wait: bool, extra: bool) -> Slot | None:
         with self.lock:
-            if slot := self._reuse(size, user, pressed=False):
+            if slot := self._reuse(size, user, extra=extra, pressed=False):
                 return slot
         if slot := self._create(size, user, times=2 if optional else 1, wait=wait):
             return slot
@@ -147,7 +175,7 @@ class Pool:
             self._short(size, "mirroring to this node is off, so losing a node falls back to the last commit")
             return None
         with self.lock:
-            if slot := self._reuse(size, user, pressed=True):
+            if slot := self._reuse(size, user, extra=extra, pressed=True):
                 return slot
         if slot := self._create(size, user):
             return slot
@@ -175,11 +203,11 @@ class Pool:
         It cannot be taken back for a rank that is short of room. So there is none unless all have their slots.
         """
         with self.lock:
-            owners = [slot.user for slot in self._slots if not slot.spilled]
+            owners = [slot.user for slot in self._slots if not (slot.spilled or slot.extra)]
             if any(owners.count(rank) < PREPARED for rank in self._users):
                 return None
             for slot in self._slots:
-                if slot.user == user and slot.size >= size and not slot.spilled and self._free(slot):
+                if slot.user == user and slot.size >= size and not (slot.spilled or slot.extra) and self._free(slot):
                     slot.set_seal(None)
                     slot.pins, slot.idle = 1, True
                     return slot
@@ -188,7 +216,7 @@ class Pool:
     def prepare(self, size: int, user: int, count: int) -> None:
         """Makes sure of `count` slots for a rank's coming saves, as far as there is room to spare."""
         with self.lock:
-            ready = sum(slot.user == user and slot.size >= size for slot in self._slots)
+            ready = sum(slot.user == user and slot.size >= size and not slot.extra for slot in self._slots)
         deadline = time.monotonic() + _GIVE_WAY_S
 
         def give_way() -> None:
@@ -209,26 +237,29 @@ class Pool:
         with self._noting():
             (self._folder / SETTINGS).write_bytes(msgspec.json.encode(self.settings))
 
-    def _reuse(self, size: int, user: int | None, *, pressed: bool) -> Slot | None:
+    def _reuse(self, size: int, user: int | None, *, extra: bool, pressed: bool) -> Slot | None:
+        def own(slot: Slot) -> bool:
+            return user is not None and slot.user == user and slot.extra == extra
+
         def suits(slot: Slot) -> bool:
             stray = slot.user not in self._users and slot.size <= 2 * _padded(size)
-            return slot.size >= size and (stray or (user is not None and slot.user == user))
+            return slot.size >= size and (stray or own(slot))
 
         free = [slot for slot in self._slots if self._free(slot, pressed=pressed)]
         choices = sorted(filter(suits, free), key=lambda slot: (slot.spilled, slot.user != user, not slot.layout))
-        ahead = [s for s in self._slots if s.user == user and self._unconfirmed(s) and not self._held(s)]
+        ahead = [s for s in self._slots if own(s) and self._unconfirmed(s) and not self._held(s)]
         ahead.sort(key=lambda slot: slot.used)
         if not choices and len(ahead) > (0 if pressed else _UNCONFIRMED):
             victim = ahead[-2:][0]
             choices, free = [victim] if suits(victim) else [], [*free, victim]
         if not choices:
             for slot in free:  # too small for what this rank saves now, or in the way
-                if pressed or (user is not None and slot.user == user):
+                if pressed or own(slot):
                     self._delete(slot)
             return None
         slot = choices[0]
         slot.set_seal(None)
-        slot.layout = slot.layout if slot.user == user else ""
+        slot.layout = slot.layout if own(slot) else ""
         slot.user = user
         slot.pins += 1
         return slot
@@ -262,6 +293,10 @@ class Pool:
         return any(slot.pins and not (slot.seal or slot.idle) and slot.user is not None for slot in self._slots)
 
     def _free(self, slot: Slot, *, pressed: bool = False) -> bool:
+        if slot.extra and slot.seal and not slot.pins:
+            groups = {file.group for file in slot.seal.files}
+            naming = [s for s in self._slots if s.seal and not s.extra and not groups.isdisjoint(s.seal.groups)]
+            return not self._frozen and all(self._free(other, pressed=pressed) for other in naming)
         mirrored = self._status and slot.seal and slot.seal.id in self._status.mirror_holds and not pressed
         return not (self._held(slot) or self._unconfirmed(slot) or mirrored)
 
@@ -276,7 +311,7 @@ class Pool:
 
     def _unconfirmed(self, slot: Slot) -> bool:
         seal, status = slot.seal, self._status
-        if not seal or not status or seal.rank is None or seal.history != status.history:
+        if not seal or not status or seal.rank is None or slot.extra or seal.history != status.history:
             return False
         return seal.id.attempt == status.attempt and seal.id.serial > status.whole
 

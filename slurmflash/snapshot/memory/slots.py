@@ -22,6 +22,7 @@ class Slot:
     spilled: bool = False
     user: int | None = None  # the rank that has it mapped
     seal: Seal | None = None
+    extra: bool = False  # for files that are named by their bytes, which several snapshots may have in common
     layout: str = ""  # the headers that are in place, which the same rank need not write again
     pins: int = 0  # reads and writes in progress
     idle: bool = False  # pinned for a save that has not begun
@@ -72,7 +73,7 @@ class Slot:
             except (OSError, ValueError, SlurmflashError):  # it was being written
                 cls(path, 0).delete()
             else:
-                yield cls(path, size, spilled=path.is_symlink(), user=seal.rank, seal=seal)
+                yield cls(path, size, spilled=path.is_symlink(), user=seal.rank, seal=seal, extra=seal.extra)
 
     def await_room(self, end: int) -> None:
         """Up to that offset. Raises `pages.NoRoom`."""

@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from slurmflash.errors import CheckpointError, PeerError, SlurmflashError, Superseded
@@ -17,10 +18,10 @@ from slurmflash.snapshot.coordinator.messages import (
     TakeInventory,
 )
 from slurmflash.snapshot.coordinator.tracker import SaveReport
-from slurmflash.snapshot.format.model import SessionKey, SessionStatus, SnapshotId, Source
+from slurmflash.snapshot.format.model import Seal, SessionKey, SessionStatus, SnapshotId, Source, family_of
 from slurmflash.snapshot.memory.pool import Pool
 from slurmflash.snapshot.server.peers import Peers
-from slurmflash.snapshot.server.sharing import Sharers, Sharing
+from slurmflash.snapshot.server.sharing import Shares, Sharing
 from slurmflash.snapshot.storage.unchanged import StoredFiles
 
 _PROBE_S = 5
@@ -39,6 +40,7 @@ class NodeSession:
     saved: dict[int, SnapshotId] = field(default_factory=dict)  # each rank's last save
     outbox: list[SaveReport] = field(default_factory=list)
     persists: set[int] = field(default_factory=set)  # serials that ranks here asked to persist
+    differing: list[str] = field(default_factory=list)  # tensors to be stored per rank
     parked: int | None = None  # the lowest serial at which a rank here has parked
     reporting: bool = False
     turn: Turn = field(default_factory=Turn)
@@ -91,11 +93,10 @@ class LocalCache:
             session.persists = {serial for serial in session.persists if serial > status.settled}
             self.pool.obey(status, session.savers)
             self._lock.notify_all()
-            sealed = {(s.id, s.rank) for s in self.pool.seals() if s.history == status.history}
-            whole = [s for s in request.asked if all((s, rank) in sealed for rank in session.savers)]
+            seals = [seal for seal in self.pool.seals() if seal.history == status.history and seal.rank is not None]
         if session.parked is not None or status.over:
             self._changed()
-        return [snapshot for snapshot in whole if snapshot.serial not in session.sharing.broken]
+        return [asked for asked in request.asked if _whole([s for s in seals if s.id == asked], session.savers)]
 
     def current(self, key: SessionKey) -> NodeSession:
         session = self.session
@@ -111,13 +112,16 @@ class LocalCache:
             raise (PeerError if status.echo else CheckpointError)(status.problem)
         return status
 
-    def share(self, key: SessionKey, rank: int, serial: int, groups: Collection[str], patience: float) -> Sharers:
+    def share(
+        self, key: SessionKey, rank: int, serial: int, shares: Shares, patience: float, *, last: bool
+    ) -> dict[str, list[int]]:
         with self._lock:
             sharing = self.current(key).sharing
-            sharing.arrive(rank, serial, groups)
+            sharing.claim(rank, serial, shares, last=last)
             self._lock.notify_all()
-            self._lock.wait_for(lambda: sharing.informed(serial, groups), patience)
-            return sharing.sharers(rank, serial, groups)
+            self._lock.wait_for(lambda: sharing.informed(serial, shares), patience)
+            self._lock.notify_all()
+            return sharing.claim_rest(rank, serial, shares)
 
     def turn(self, key: SessionKey, call: int) -> Turn:
         """One rank asks the coordinator for all on this node."""
@@ -155,6 +159,7 @@ class LocalCache:
         session = self.current(key)
         if report.serial and session.status:
             session.saved[report.rank] = SnapshotId(session.status.attempt, report.serial, report.step)
+            session.sharing.sealed(report.rank, report.serial)
         if report.persist:
             session.persists.add(report.serial)
         return session
@@ -163,13 +168,13 @@ class LocalCache:
         """Passes it on to the coordinator, without waiting."""
         with self._lock:
             session = self.note(key, report)
+            self._lock.notify_all()
             if session.coordinator == self._peers.name:
                 return self._peers.to_coordinator(ReportSaves(self.url, key, (report,)), QUICK_S)
             session.outbox.append(report)
             if not session.reporting:
                 session.reporting = True
                 threading.Thread(target=self._forward, args=(session,), name="report", daemon=True).start()
-            self._lock.notify_all()
 
     def probe(self, key: SessionKey) -> None:
         """Raises if the coordinator has died, or has ended the session."""
@@ -198,3 +203,10 @@ class LocalCache:
             if time.monotonic() >= deadline:
                 return False
             self.probe(key)
+
+
+def _whole(seals: list[Seal], savers: tuple[int, ...]) -> bool:
+    """Whether a node's ranks have all sealed a save, and between them have every file of their shared groups."""
+    files = Counter({file.name: file.group for seal in seals for file in seal.files}.values())
+    shared = {group: count for seal in seals for group, count in seal.groups.items() if family_of(group)}
+    return {seal.rank for seal in seals} >= {*savers} and all(files[group] == n for group, n in shared.items())

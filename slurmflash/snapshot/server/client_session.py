@@ -19,13 +19,16 @@ class ClientSession:
     borrowed: bool = False  # the coordinator holds the source for it
     pinned: list[Slot] = field(default_factory=list)
     ahead: list[Slot] = field(default_factory=list)  # leased for its next save, which it may begin without a word
+    extras: list[Slot] = field(default_factory=list)  # that the save in progress needs beside its own
+    told: int = 0  # how many of the session's differing tensors it knows
     gone: bool = False  # its first connection has closed
 
     def release(self) -> None:
         self._unpin(self.pinned)
 
-    def release_ahead(self) -> None:
+    def release_leases(self) -> None:
         self._unpin(self.ahead)
+        self._unpin(self.extras)
 
     def _unpin(self, slots: list[Slot]) -> None:
         with contextlib.suppress(IndexError):  # the threads of two connections may both be here

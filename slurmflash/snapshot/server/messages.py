@@ -5,8 +5,8 @@ from msgspec import Struct
 from slurmflash.net.wire import Request
 from slurmflash.snapshot.coordinator.cadence import Turn
 from slurmflash.snapshot.coordinator.messages import OpenSession
-from slurmflash.snapshot.format.model import Peer, Place, Rewind, Seal, SessionStatus, SnapshotId, Source, World
-from slurmflash.snapshot.server.sharing import Sharers
+from slurmflash.snapshot.format.model import File, Peer, Place, Rewind, Seal, SessionStatus, SnapshotId, Source, World
+from slurmflash.snapshot.server.sharing import Shares
 
 
 class Opened(Struct, frozen=True):
@@ -25,6 +25,15 @@ class Lease(Struct, frozen=True):
 class Sealed(Struct, frozen=True):
     park: bool
     next: Lease | None  # for the next save, which then takes only the request that seals it
+    differing: list[str]  # tensors that have been found to differ between their replicas, since the last answer
+
+
+class Filled(Struct, frozen=True):
+    """What a worker has put into an extra slot."""
+
+    path: str
+    files: tuple[File, ...]
+    offsets: tuple[int, ...]
 
 
 # From a worker.
@@ -56,10 +65,25 @@ class RecordEvent(Request[None], frozen=True):
     text: str
 
 
-class ShareGroups(Request[Sharers], frozen=True):
+class ShareGroups(Request[dict[str, list[int]]], frozen=True):
+    """Claims a rank's share of each group. Answered with the other files that it must copy, as no other rank does."""
+
     serial: int
-    groups: list[str]
-    patience: float
+    shares: Shares
+    patience: float  # seconds to wait for the other ranks' claims
+    last: bool  # the rank has no more groups in this save
+
+
+class KeepFiles(Request[list[str]], frozen=True):
+    """Answered with those that lie in extra slots already. They stay until the next `SealSlot`."""
+
+    names: list[str]
+
+
+class LeaseExtraSlot(Request[str], frozen=True):
+    """For files that are named by their bytes: frozen ones, or another rank's share. Answered with its path."""
+
+    size: int
 
 
 class PrepareSlots(Request[list[str]], frozen=True):
@@ -73,23 +97,20 @@ class TrimSlots(Request[None], frozen=True):
     pass
 
 
-class LeaseSlot(Request[Lease | None], frozen=True):
-    """With `sharers`, those of the last save, it stands in for `ShareGroups`. None if they have changed."""
-
+class LeaseSlot(Request[Lease], frozen=True):
     serial: int
     step: int
     size: int
     persist: bool
-    sharers: Sharers | None
 
 
 class SealSlot(Request[Sealed | None], frozen=True):
-    """None asks for the save to be made again: its sharers have changed, or its slot was deleted."""
+    """None asks for the save to be made again, as a slot was deleted."""
 
     path: str
     seal: Seal
     layout: str
-    sharers: Sharers | None  # checked if the slot was leased ahead
+    extras: list[Filled]
     ahead: int  # bytes to lease for the next save, if a slot is free
     repeatable: bool
 

@@ -12,6 +12,7 @@ from slurmflash.net.server import Bulk, Service, remote
 from slurmflash.snapshot.coordinator import messages
 from slurmflash.snapshot.coordinator.cadence import Turn
 from slurmflash.snapshot.coordinator.core import Asked
+from slurmflash.snapshot.format import index
 from slurmflash.snapshot.format.model import Seal, SessionStatus, SnapshotId
 from slurmflash.snapshot.server import transfer
 from slurmflash.snapshot.server.messages import DigestFile, ReadFile
@@ -72,6 +73,23 @@ class PeerService(Service):
     def seals(self, request: messages.ListSeals) -> list[Seal]:
         caches = [cache for cache in self._server.caches() if cache.url == request.url]
         return [seal for cache in caches for seal in cache.pool.seals(request.snapshot)]
+
+    @remote
+    def digest_groups(self, request: messages.DigestGroups) -> dict[str, dict[str, str]]:
+        pool, found = self._server.cache(request.url).pool, {group: dict[str, str]() for group in request.groups}
+        files = {file.name: file.group for seal in pool.seals(request.snapshot) for file in seal.files}
+        for name, group in sorted(files.items()):
+            if (digests := found.get(group)) is not None:
+                with pool.reading(request.history, request.snapshot, name) as view:
+                    table, body = index.read_table(lambda start, length: view[start : start + length], name)
+                    for item in table.items:
+                        piece = checksum(view[body + item.start :][: item.length])
+                        digests[item.key] = checksum(f"{digests.get(item.key)}{piece}".encode())
+        return found
+
+    @remote
+    def store_per_rank(self, request: messages.StorePerRank) -> None:
+        self._server.cache(request.url).current(request.key).differing.extend(request.tensors)
 
     @remote
     def write(self, request: messages.WriteFiles) -> None:

@@ -1,44 +1,44 @@
-"""Decides which ranks of a node share the copying of replicated state. Pure.
+"""Tracks which rank of a node copies which file of a replicated group. Pure.
 
-That DDP replicates a model does not prove that every rank passes it to `save`. So the sharers of a group
-are the ranks that passed it in their latest call, fixed for each serial by the first rank that asks.
+A group's name holds the fingerprint of its bytes, so only ranks that have the same bytes share a group. Each claims
+its own share. Files that nobody has claimed go to the first rank that needs them: their rank has other bytes, has
+left the group out of its state, or is late.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
-Sharers = dict[str, tuple[int, ...]]  # for each group of replicated tensors, the ranks that copy a part of it
-_REMEMBERED = 64
+Shares = dict[str, tuple[int, list[int]]]  # for each group, its number of files, and those that a rank copies
 
 
 class Sharing:
     def __init__(self, savers: Collection[int]) -> None:
-        self._savers = savers
-        self._latest: dict[int, tuple[int, Collection[str]]] = {}
-        self._fixed: dict[int, Sharers] = {}
-        self._known: set[str] = set()
-        self.broken: set[int] = set()  # serials at which a rank dropped a group that others left to it
+        self._finished = dict.fromkeys(savers, 0)  # the last serial for which each rank will claim no more
+        self._sealed = dict.fromkeys(savers, 0)
+        self._claims: dict[int, dict[str, dict[int, list[int]]]] = {}  # by serial, group and rank
 
-    def arrive(self, rank: int, serial: int, groups: Collection[str]) -> None:
-        self._latest[rank] = (serial, groups)
-        for group, sharers in self._fixed.get(serial, {}).items():
-            if rank in sharers and group not in groups:
-                self.broken.add(serial)
+    def claim(self, rank: int, serial: int, shares: Shares, *, last: bool) -> None:
+        """It replaces what the rank has claimed in an earlier try at that save."""
+        for group, (_, files) in shares.items():
+            self._claims.setdefault(serial, {}).setdefault(group, {})[rank] = [*files]
+        if last:
+            self._finished[rank] = serial
 
-    def informed(self, serial: int, groups: Collection[str]) -> bool:
+    def sealed(self, rank: int, serial: int) -> None:
+        self._finished[rank] = self._sealed[rank] = serial
+        if self._claims:
+            slowest = min(self._sealed.values())
+            self._claims = {later: claims for later, claims in self._claims.items() if later > slowest}
+
+    def informed(self, serial: int, shares: Shares) -> bool:
         """Whether there is nothing to gain by waiting for the other ranks."""
-        arrived = all(self._latest.get(rank, (0, ()))[0] >= serial for rank in self._savers)
-        return arrived or self._known.issuperset(groups)
+        return min(self._finished.values()) >= serial or not any(self._missing(serial, shares).values())
 
-    def sharers(self, rank: int, serial: int, groups: Collection[str]) -> Sharers:
-        """A rank that is not among them has come late, and others have done its part."""
-        fixed = self._fixed.setdefault(serial, {})
-        for group in groups:
-            if group not in fixed:
-                # A rank that is further on has made this save without counting on us.
-                able = [r for r, (latest, held) in self._latest.items() if latest <= serial and group in held]
-                fixed[group] = tuple(sorted({rank, *able}))
-        self._known.update(groups)
-        slowest = min(self._latest.get(saver, (0, ()))[0] for saver in self._savers)
-        for old in [old for old in self._fixed if old < slowest] if len(self._fixed) > _REMEMBERED else []:
-            del self._fixed[old]
-        return {group: fixed[group] for group in groups}
+    def claim_rest(self, rank: int, serial: int, shares: Shares) -> dict[str, list[int]]:
+        missing = dict(self._missing(serial, shares))
+        for group, files in missing.items():
+            self._claims[serial][group][rank] += files
+        return missing
+
+    def _missing(self, serial: int, shares: Shares) -> Mapping[str, list[int]]:
+        claims = self._claims[serial]
+        return {g: sorted(set(range(count)).difference(*claims[g].values())) for g, (count, _) in shares.items()}

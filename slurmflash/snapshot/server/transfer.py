@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError
 from slurmflash.snapshot.coordinator.messages import QUICK_S, WriteFiles
-from slurmflash.snapshot.format.model import File, Peer, Seal, aligned
+from slurmflash.snapshot.format.model import FROZEN, File, Peer, Seal, aligned
 from slurmflash.snapshot.memory.pages import NoRoom
 from slurmflash.snapshot.memory.pool import Pool
+from slurmflash.snapshot.memory.slots import Slot
 from slurmflash.snapshot.server.messages import FileInMemory, ReadFile
 from slurmflash.snapshot.server.peers import Peers
 from slurmflash.snapshot.storage import metadata
@@ -81,11 +82,32 @@ def fetch(pool: Pool, peers: Peers, wanted: Seal, holders: dict[str, Peer], *, o
     return _copy(pool, wanted, fill, optional=optional)
 
 
-def _copy(pool: Pool, wanted: Seal, fill: _Fill, *, optional: bool = False, wait: bool = False) -> bool:
-    """Unless it is to `wait` for them, a new slot is filled while its pages are being reserved."""
+def _copy(pool: Pool, wanted: Seal, fill: _Fill, *, optional: bool = False) -> bool:
+    """Frozen files go into an extra slot, unless they are in one already. The slot for the others then keeps that."""
+    here = pool.pin_extras([file.name for file in wanted.files])
+    frozen = tuple(file for file in wanted.files if file.name not in here and file.group.startswith(FROZEN))
+    others = tuple(file for file in wanted.files if file.name not in here and not file.group.startswith(FROZEN))
+    seals = [replace(wanted, files=frozen, extra=True)] if frozen else []
+    filled: list[tuple[Slot, Seal]] = []
+    try:
+        for seal in [*seals, replace(wanted, files=others)]:
+            if not (done := _fill_slot(pool, seal, fill, optional=optional)):
+                return False
+            filled.append(done)
+        return True
+    finally:
+        with pool.lock:
+            for slot, held in [*filled, *((slot, None) for slot in here.values())]:
+                pool.unpin(slot, held)
+
+
+def _fill_slot(
+    pool: Pool, wanted: Seal, fill: _Fill, *, optional: bool, wait: bool = False
+) -> tuple[Slot, Seal] | None:
+    """A pinned slot, and its seal. Unless it is to `wait` for them, it is filled while its pages are being reserved."""
     *offsets, size = accumulate((aligned(file.size) for file in wanted.files), initial=0)
-    if not (slot := pool.take(size, None, optional=optional, wait=wait)):
-        return False
+    if not (slot := pool.take(size, None, optional=optional, wait=wait, extra=wanted.extra)):
+        return None
     at = dict(zip(wanted.files, offsets, strict=True))
 
     def fill_one(file: File) -> None:
@@ -98,12 +120,11 @@ def _copy(pool: Pool, wanted: Seal, fill: _Fill, *, optional: bool = False, wait
             slot.await_room(slot.size)
     except NoRoom:  # another process took it first, so now the pool must find some
         pool.discard(slot)
-        return _copy(pool, wanted, fill, optional=optional, wait=True)
+        return _fill_slot(pool, wanted, fill, optional=optional, wait=True)
     except BaseException:
         pool.unpin(slot)
         raise
-    pool.unpin(slot, replace(wanted, offsets=tuple(offsets)))
-    return True
+    return slot, replace(wanted, offsets=tuple(offsets))
 
 
 def _each(work: Callable[[File], T], files: Sequence[File]) -> list[T]:

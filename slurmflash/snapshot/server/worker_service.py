@@ -5,17 +5,18 @@ import os
 from collections import Counter
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from slurmflash.errors import CheckpointError, PeerError, Superseded
 from slurmflash.net.server import Bulk, Service, remote
 from slurmflash.snapshot.coordinator.cadence import Turn
 from slurmflash.snapshot.coordinator.messages import QUICK_S, BorrowSource, FlushSession, ReturnSource
 from slurmflash.snapshot.coordinator.tracker import SaveReport
-from slurmflash.snapshot.format.model import Peer, Place, Seal, Source
+from slurmflash.snapshot.format.model import Peer, Place, Seal, Source, family_of
 from slurmflash.snapshot.memory.slots import Slot
 from slurmflash.snapshot.server import messages, transfer
 from slurmflash.snapshot.server.client_session import ClientSession
 from slurmflash.snapshot.server.messages import FileInMemory, Lease, Opened, Sealed
-from slurmflash.snapshot.server.sharing import Sharers
 
 if TYPE_CHECKING:
     from slurmflash.snapshot.server.checkpoint_server import CheckpointServer
@@ -41,7 +42,8 @@ class WorkerService(Service):
     def open(self, request: messages.OpenFolder) -> Opened:
         wanted, client = request.session, self._client
         node = self._server.node(wanted.key.generation)
-        client.release_ahead()
+        client.release_leases()
+        client.told = 0
         client.cache = self._server.cache_for(wanted.settings)
         status = self._server.peers.share(wanted, 2 * (wanted.settings.timeout + QUICK_S))
         client.key, client.rank, client.saves, client.sealed = status.key, request.rank, not wanted.read_only, 0
@@ -61,9 +63,22 @@ class WorkerService(Service):
         self._server.emit(request.kind, request.text, rank=self._client.rank)
 
     @remote
-    def share(self, request: messages.ShareGroups) -> Sharers:
-        client = self._client
-        return client.cache.share(client.key, client.rank, request.serial, request.groups, request.patience)
+    def share(self, request: messages.ShareGroups) -> dict[str, list[int]]:
+        client, serial = self._client, request.serial
+        return client.cache.share(client.key, client.rank, serial, request.shares, request.patience, last=request.last)
+
+    @remote
+    def keep(self, request: messages.KeepFiles) -> list[str]:
+        found = self._client.cache.pool.pin_extras(request.names)
+        self._client.extras += found.values()
+        return [*found]
+
+    @remote
+    def lease_extra(self, request: messages.LeaseExtraSlot) -> str:
+        slot = self._client.cache.pool.take(request.size, self._client.rank, extra=True)
+        assert slot
+        self._client.extras.append(slot)
+        return str(slot.path)
 
     @remote
     def prepare(self, request: messages.PrepareSlots) -> list[str]:
@@ -76,11 +91,10 @@ class WorkerService(Service):
         self._client.cache.pool.trim(self._client.rank)
 
     @remote
-    def lease(self, request: messages.LeaseSlot) -> Lease | None:
+    def lease(self, request: messages.LeaseSlot) -> Lease:
         client, persist = self._client, request.persist
-        client.release_ahead()
-        if not self._admit(request.serial, request.sharers):
-            return None
+        client.release_leases()
+        self._admit()
         if persist and not client.cache.await_turn(client.key, request.serial):
             persist = False
             self._server.emit(
@@ -99,18 +113,25 @@ class WorkerService(Service):
     def seal(self, request: messages.SealSlot) -> Sealed | None:
         client, seal = self._client, request.seal
         leased = client.ahead if any(str(slot.path) == request.path for slot in client.ahead) else client.pinned
-        if leased is client.ahead and not self._admit(seal.id.serial, request.sharers):
-            return None
+        if leased is client.ahead:
+            self._admit()
         session = client.cache.current(client.key)
         slot = next(slot for slot in leased if str(slot.path) == request.path)
-        if deleted := not os.path.exists(slot.path):
-            slot.path.unlink(missing_ok=True)  # the link to a spilled slot, so that the pool forgets that too
+        deleted = [each for each in {slot, *client.extras} if not os.path.exists(each.path)]
+        for each in deleted:
+            each.path.unlink(missing_ok=True)  # the link to a spilled slot, so that the pool forgets that too
         if deleted and request.repeatable:
             return None
         leased.remove(slot)
         client.sealed = seal.id.serial
         slot.layout = request.layout
-        client.cache.pool.unpin(slot, None if deleted else seal)  # then the coordinator finds it incomplete
+        with client.cache.pool.lock:  # until the save's own seal names them, nothing else keeps the extra slots
+            for filled in () if deleted else request.extras:
+                client.extras.remove(extra := next(each for each in client.extras if str(each.path) == filled.path))
+                held = replace(seal, files=filled.files, offsets=filled.offsets, persist=False, extra=True)
+                client.cache.pool.unpin(extra, held)
+            client.cache.pool.unpin(slot, None if deleted else seal)  # then the coordinator finds it incomplete
+            client.release_leases()
         lease = None
         if request.ahead and (free := client.cache.pool.take_ahead(request.ahead, client.rank)):
             client.ahead.append(free)
@@ -118,8 +139,11 @@ class WorkerService(Service):
         self._server.highest_step = max(seal.id.step, self._server.highest_step or 0)
         if park := self._server.parking:
             session.parked = min(seal.id.serial, session.parked or seal.id.serial)
-        client.cache.report(client.key, SaveReport(client.rank, seal.id.serial, seal.id.step, seal.persist))
-        return Sealed(park, lease)
+        groups = tuple(filter(family_of, seal.groups))
+        client.cache.report(client.key, SaveReport(client.rank, seal.id.serial, seal.id.step, seal.persist, groups))
+        differing = session.differing[client.told :]
+        client.told += len(differing)
+        return Sealed(park, lease, differing)
 
     @remote
     def sealed(self, _: messages.GetLastSealed) -> int:
@@ -207,20 +231,16 @@ class WorkerService(Service):
         if anchored := bool(self._server.clients.pop(self._anchors, None)):
             client.gone = True
         if client.gone:  # on any of its connections, as a request in progress may have taken more since
-            client.release_ahead()
+            client.release_leases()
             self._release()
         if anchored and client.saves:
             with contextlib.suppress(PeerError):
                 client.cache.report(client.key, SaveReport(client.rank))
 
-    def _admit(self, serial: int, sharers: Sharers | None) -> bool:
-        """Whether a save may go on with the sharers that it assumes."""
-        client = self._client
-        if sharers is not None and client.cache.share(client.key, client.rank, serial, [*sharers], 0) != sharers:
-            return False
+    def _admit(self) -> None:
+        """A save begins."""
         self._release()
-        client.cache.check(client.key)
-        return True
+        self._client.cache.check(self._client.key)
 
     def _hand_over(self, slot: Slot, *, persist: bool) -> Lease:
         layout, slot.layout = slot.layout, ""
@@ -242,7 +262,9 @@ class WorkerService(Service):
             if found := self._client.cache.pool.pin(source.history, source.id, name):
                 slot, offset, size = found
                 self._client.pinned.append(slot)
-                copied = source.origin == "memory" and slot.seal is not None and slot.seal.rank is None
+                copied = (
+                    source.origin == "memory" and not slot.extra and slot.seal is not None and slot.seal.rank is None
+                )
                 places[name] = Place(str(slot.path), offset, size, fetched=copied)
         return places
 

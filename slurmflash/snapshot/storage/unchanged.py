@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from slurmflash.errors import DamagedError, StoreError
-from slurmflash.snapshot.format.model import File
+from slurmflash.snapshot.format.model import File, family_of
 from slurmflash.snapshot.storage import integrity
 from slurmflash.snapshot.storage.catalog import checksum
 from slurmflash.store import Store
@@ -38,7 +38,7 @@ class StoredFiles:
 
     def write(self, store: Store, folder: str, file: File, data: memoryview) -> File:
         """Returns `file` with its checksum."""
-        key, old = f"{folder}/{file.name}", self._by_name.get(file.name)
+        key, old = f"{folder}/{file.name}", self._by_name.get(_place(file))
         with ThreadPoolExecutor(1, "checksum") as beside:
             summing = beside.submit(checksum, data)
             same = old and old.file.size == file.size and old.sample == _sample(data)
@@ -53,7 +53,12 @@ class StoredFiles:
         """Records that `folder` has this data, as last seen at the time `checked`, or now."""
         if file.size >= _SMALLEST:
             modified = store.modified(f"{folder}/{file.name}")
-            self._by_name[file.name] = _Stored(folder, file, _sample(data), modified, checked or time.monotonic())
+            self._by_name[_place(file)] = _Stored(folder, file, _sample(data), modified, checked or time.monotonic())
+
+
+def _place(file: File) -> str:
+    """Its name without the fingerprint, so that each save's file replaces the entry of the one before."""
+    return family_of(file.group) + file.name.removeprefix(file.group) if family_of(file.group) else file.name
 
 
 def _link(store: Store, old: _Stored, key: str) -> float | None:
