@@ -176,5 +176,6 @@ def test_frozen_shards_are_mirrored_once_and_come_back_from_the_mirror(ranks, mo
     ranks.nodes[1].reboot()
     ranks.open()
     for rank, model in enumerate(models):
-        assert ranks[rank].load({"model": (again := build(9))}) == 3
+        again = build(9)
+        assert ranks[rank].load({"model": again}) == 3
         same(again, model.state_dict())

@@ -84,7 +84,8 @@ def test_the_last_save_is_kept_when_ranks_begin_to_differ_at_it(ranks, monkeypat
             node.reboot()
     ranks.open()
     for rank in ALL:
-        assert ranks[rank].load(loaded := state(0)) == 3 and ranks[rank].resumed.source == source
+        loaded = state(0)
+        assert ranks[rank].load(loaded) == 3 and ranks[rank].resumed.source == source
         same(loaded, state(3, rank, odd))
 
 
@@ -95,7 +96,8 @@ def test_a_node_whose_ranks_differ_from_all_others_is_mirrored(ranks, monkeypatc
     ranks.nodes[1].reboot()
     ranks.open()
     for rank in ALL:
-        assert ranks[rank].load(loaded := state(0)) == 1
+        loaded = state(0)
+        assert ranks[rank].load(loaded) == 1
         same(loaded, state(1, rank, (3,)))
     assert ranks[3].resumed.source == "peer"
 
@@ -144,7 +146,8 @@ def test_with_overlap_a_rank_that_begins_to_differ_has_the_values_of_the_moment_
         ranks[rank].wait_for_copy(), ranks[rank]._writer.end_overlap()
     ranks.open()
     for rank in ALL:
-        assert ranks[rank].load(loaded := build()) == 3
+        loaded = build()
+        assert ranks[rank].load(loaded) == 3
         model = loaded["app"].value["model"]
         assert model["large"].eq(3 + rank).all() and model["counted"].eq(3).all()
 

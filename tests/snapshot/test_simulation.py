@@ -10,6 +10,8 @@ from simulation.planting import plant
 from simulation.world import Violation
 
 from slurmflash.snapshot.coordinator import flush, persister, restore, session
+from slurmflash.snapshot.memory import pool
+from slurmflash.snapshot.server import sharing
 from slurmflash.snapshot.storage import commits
 
 SCENARIOS = sorted(Path(script.__file__).with_name("scenarios").glob("*.txt"))
@@ -23,6 +25,7 @@ def test_schedules_of_faults_keep_every_promise(seeds):
         fired += schedules.run(seed)[1].fired
     for happening in [*schedules.FAULTS, *schedules.NOISE, "flush failed", "from memory", "from storage", "mirrored"]:
         assert fired[happening] > len(seeds) / 20, happening
+    assert fired["replicas_differ"] > len(seeds) / 20
 
 
 def test_a_seed_always_gives_the_same_story():
@@ -35,6 +38,16 @@ BUGS = {
         (session.FolderSession, "_updated"),
         ("*filter(None, [self.whole]), ", ""),
         "released early",
+    ),
+    "a frozen base is released while a save needs it": (
+        (pool.Pool, "_free"),
+        ("all(self._free(", "any(self._free("),
+        "released early",
+    ),
+    "a rank counts on a neighbour that has other bytes": (
+        (sharing.Sharing, "_missing"),
+        ("*claims[g].values()", "*(files for group in claims.values() for files in group.values())"),
+        "as the ranks differ",
     ),
     "a commit is made with a marker missing": (
         (commits, "commit"),

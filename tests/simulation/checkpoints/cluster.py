@@ -6,6 +6,8 @@ The methods below those are for the nodes, and check the promises:
 3. All ranks resume from the same snapshot, the newest whole one; and a whole one is always in memory or committed.
 4. A commit has all the files of one save.
 5. No save is dropped in silence: neither a persist, nor the last save of a job.
+
+A save is whole only with every file of the shared groups as each rank had them, whether or not the ranks agree.
 """
 
 import heapq
@@ -13,14 +15,14 @@ import itertools
 import random
 from collections import Counter, defaultdict
 
-from simulation.checkpoints.node import SimulatedNode, content
+from simulation.checkpoints.node import SimulatedNode, content, files_of
 from simulation.checkpoints.storage import DictStore
 from simulation.world import Violation
 from slurmflash.config.ckpt import Ckpt
 from slurmflash.errors import CheckpointError, PeerError
 from slurmflash.snapshot.coordinator.flush import MARGIN_S
 from slurmflash.snapshot.coordinator.messages import FinalFlush
-from slurmflash.snapshot.format.model import SnapshotId
+from slurmflash.snapshot.format.model import FROZEN, SnapshotId
 from slurmflash.snapshot.storage import catalog
 
 NOTHING = SnapshotId(-1, 0, 0)
@@ -40,6 +42,8 @@ class Cluster:
         self.triggers = []  # a count of events, and what to do then
         self.cues = {}  # what to do right after the next request of a type, or the next marker
         self.events = 0
+        self.differing = None  # the ranks whose replicated state is their own; None if there is no such state
+        self._groups = defaultdict(set)  # that the ranks had, for each save
         self.committed = self.saved = NOTHING  # the newest commit; the newest save of all ranks of the latest workers
         self._queue, self._order = [], itertools.count()
         self._world = None
@@ -179,12 +183,21 @@ class Cluster:
             raise PeerError(f"no answer from node {peer.name}")
         if not (found := holder.pool.pin(history, snapshot, name)):
             raise CheckpointError(f"{name} is no longer in memory")
-        self.require(found[0].written == snapshot, f"a slot of {snapshot} holds {found[0].written}")
+        self.require(found[0].shown(snapshot, name) == snapshot, f"a slot of {snapshot} holds {found[0].written}")
         holder.pool.unpin(found[0])
 
     def may_save(self, world, serial):
         """Collectives keep the ranks within a few steps of each other."""
         return world is self._world and serial <= min(self._saves, min(self._serials.values()) + 3)
+
+    def groups(self, snapshot, rank):
+        """A rank's shared groups: one that trains, and a frozen one that changes at every fourth step."""
+        if self.differing is None:
+            return []
+        whose = rank if rank in self.differing else "all"
+        groups = [f"shared-0_{snapshot.attempt}x{snapshot.step}x{whose}", f"{FROZEN}0_{snapshot.step // 4}x{whose}"]
+        self._groups[snapshot].update(groups)
+        return groups
 
     def persists(self, serial):
         return bool(self._persist_every) and serial % self._persist_every == 0
@@ -196,6 +209,8 @@ class Cluster:
             self._serials[rank] = snapshot.serial
             if min(self._serials.values()) == snapshot.serial:
                 self.saved = snapshot
+                if self.differing and len({*self._serials.values()}) == 1 and not self._wiped:
+                    self.require(self.whole(self.nodes.values()) == snapshot, "a save is lost as the ranks differ")
             self._wake_workers()
 
     def event(self, node, kind, text, fields):
@@ -224,11 +239,18 @@ class Cluster:
 
     def whole(self, nodes):
         """The newest snapshot that is whole in their memory."""
-        ranks, sizes = defaultdict(set), {}
-        for slot in (slot for node in nodes for slot in node.pool.sealed()):
-            ranks[slot.seal.id].update(file.rank for file in slot.seal.files)
-            sizes[slot.seal.id] = slot.seal.about.world_size
-        return max((snapshot for snapshot in ranks if len(ranks[snapshot]) == sizes[snapshot]), default=NOTHING)
+        names, abouts = defaultdict(set), {}
+        for node in nodes:
+            slots = node.pool.sealed()
+            extras = [file for slot in slots if slot.extra for file in slot.seal.files]
+            for seal in (slot.seal for slot in slots if not slot.extra):
+                names[seal.id].update(f.name for f in (*seal.files, *extras) if f.group in seal.groups)
+                abouts[seal.id] = seal.about
+        return max((saved for saved in names if names[saved] >= self._names(saved, abouts[saved])), default=NOTHING)
+
+    def _names(self, snapshot, about):
+        shared = {file.name for group in self._groups[snapshot] for file in files_of(group)}
+        return shared | {f"rank-{rank}.json" for rank in about.ranks}
 
     def status_obeyed(self, status):
         if status.whole and status.key.generation == self._world.generation and not self._wiped:
@@ -248,6 +270,8 @@ class Cluster:
             self.tell(f"resumed at step {found.step} from {source.origin}" if source else "began from scratch")
             self.fired[f"from {source.origin}" if source else "from scratch"] += 1
         self.require(self._sources.setdefault(world.generation, found) == found, "ranks resume from different saves")
+        if source:
+            self.require(source.files.keys() == self._names(found, source.about), "a rank resumes with another's bytes")
         if world is self._world and not self._wiped:
             calm = self._troubles == self.troubles and all(n.frozen_until == 0 for n in self.nodes.values())
             wanted = self._at_least if calm else self._surely  # else a spare may not have been heard
@@ -256,7 +280,7 @@ class Cluster:
     def _created(self, key):
         if "/commit-" in key:
             commit = catalog.read_record(catalog.Commit, self.store, key)
-            names = [f"rank-{rank}.json" for rank in commit.about.ranks]
+            names = self._names(commit.id, commit.about)
             listed = sorted(file.name for file in commit.files) == sorted(names)
             right = all(self.store.get(f"{commit.path}/{name}") == content(commit.id) for name in names)
             self.require(listed and right, f"the commit of {commit.id} is not whole")

@@ -10,7 +10,7 @@ from slurmflash.snapshot.coordinator import messages
 from slurmflash.snapshot.coordinator.core import Answered, Asked, Coordinator
 from slurmflash.snapshot.coordinator.tasks import Respond, Send
 from slurmflash.snapshot.coordinator.tracker import SaveReport
-from slurmflash.snapshot.format.model import About, File, Peer, Seal, SessionKey, SnapshotId, World
+from slurmflash.snapshot.format.model import FROZEN, About, File, Peer, Seal, SessionKey, SnapshotId, World
 from slurmflash.snapshot.memory.pool import Pool
 from slurmflash.snapshot.memory.slots import Slot
 from slurmflash.snapshot.server.cache import LocalCache
@@ -25,8 +25,17 @@ def content(snapshot):
     return repr(snapshot and (snapshot.attempt, snapshot.serial, snapshot.step)).encode().ljust(SIZE)
 
 
+def files_of(group, numbers=(0, 1)):
+    """Each shared group has two. With a path, nothing parses them."""
+    return [File(name=f"{group}-{n}", size=SIZE, group=group, rank=0, path=f"{group}-{n}") for n in numbers]
+
+
 class SimulatedSlot(Slot):
-    written = None
+    written = None  # for an extra slot, the group
+
+    def shown(self, snapshot, name):
+        """The save whose bytes a reader of that file gets."""
+        return snapshot if self.extra and self.written and name.startswith(self.written) else self.written
 
     def set_seal(self, seal):
         self.seal = seal
@@ -40,7 +49,7 @@ class SimulatedPool(Pool):
         super().__init__(NOWHERE, settings, None)
         for old in left:
             self._slots.append(slot := SimulatedSlot(NOWHERE, SIZE, user=old.seal.rank, seal=old.seal, used=-math.inf))
-            slot.written = old.written
+            slot.written, slot.extra = old.written, old.extra
 
     def sealed(self):
         return [slot for slot in self._slots if slot.seal]
@@ -135,6 +144,12 @@ class SimulatedNode:
                 return self.cache.take_inventory(request)
             case messages.ListSeals():
                 return self.pool.seals(request.snapshot)
+            case messages.DigestGroups(groups=groups):
+                for file in (file for group in groups for file in files_of(group)):
+                    self.cluster.read(self.peer, request.history, request.snapshot, file.name)
+                return {group: {"weight": group} for group in groups}
+            case messages.StorePerRank():
+                return None
             case messages.ListFolders():
                 return [self.pool.settings] if self.cache.in_use else []
             case messages.MirrorFiles(key=key, wanted=wanted):
@@ -157,7 +172,7 @@ class SimulatedNode:
             lost = len(slots) < len(marker.files) or not all(slot.written for slot in slots)
             for file, slot in zip(marker.files, slots, strict=False):
                 if not lost:
-                    store.put(f"{request.folder}/{file.name}", content(slot.written))
+                    store.put(f"{request.folder}/{file.name}", content(slot.shown(marker.id, file.name)))
                 self.pool.unpin(slot)
             if lost:
                 return reply(CheckpointError("it is no longer in memory"))
@@ -260,18 +275,37 @@ class Workers:
             return self.node.pool.unpin(slot)
         name = f"rank-{rank}.json"
         file = File(name=name, size=SIZE, group="index", rank=rank, path=name)  # with a path, nothing parses it
-        about, groups = About(world_size=self.size), {"index": self.size}
-        where = {"history": self._status.history, "id": snapshot, "files": (file,), "offsets": (0,)}
-        self.node.pool.unpin(
-            slot, slot.written and Seal(about=about, groups=groups, rank=rank, persist=persist, **where)
+        files, extras = self._share(rank, snapshot.serial, shared := self.cluster.groups(snapshot, rank))
+        about, groups = About(world_size=self.size), {"index": self.size, **dict.fromkeys(shared, 2)}
+        seal = Seal(
+            history=self._status.history, id=snapshot, about=about, groups=groups, files=(), offsets=(), rank=rank
         )
+        for extra, held in extras:
+            self.node.pool.unpin(extra, held and replace(seal, files=(*held,), offsets=(0,) * len(held), extra=True))
+        seal = replace(seal, files=(file, *files), offsets=(0,) * (1 + len(files)), persist=persist)
+        self.node.pool.unpin(slot, slot.written and seal)
         self.serials[rank] = snapshot.serial
         self._busy.remove(rank)
-        self._outbox.append(report := SaveReport(rank, snapshot.serial, snapshot.step, persist))
+        self._outbox.append(report := SaveReport(rank, snapshot.serial, snapshot.step, persist, (*shared,)))
         self.node.cache.note(self.key, report)
         if len(self._outbox) >= len(self.serials):
             self._report()
         self.cluster.sealed(self.world, rank, snapshot, persist)
+
+    def _share(self, rank, serial, groups):
+        """As `GroupCopier`, with no patience: the files in the rank's own slot, and its extra slots with theirs."""
+        pool, ranks, files, extras = self.node.pool, [*self.serials], [], []
+        for group in groups:
+            own, frozen = [n for n in (0, 1) if ranks[n % len(ranks)] == rank], group.startswith(FROZEN)
+            here = pool.pin_extras([file.name for file in files_of(group)] if frozen else [])
+            extras += [(slot, None) for slot in here.values()]
+            due = self.node.cache.share(self.key, rank, serial, {group: (2, own)}, 0, last=True)[group]
+            files += [] if frozen else files_of(group, own)
+            if held := [file for file in files_of(group, due + own * frozen) if file.name not in here]:
+                extras.append((slot := pool.take(SIZE, rank, extra=True), held))
+                slot.written = group
+                self.cluster.slot_overwritten()
+        return files, extras
 
     def _report(self):
         def answered(result):

@@ -14,6 +14,9 @@ def scenario(seed):
     dice = random.Random(seed)
     names = [f"n{number}" for number in range(dice.choice([1, 2, 2, 2, 3, 3, 4]))]
     lines = [f"job seed={seed} mirrors={dice.choice([0, 0, 1])}"]
+    if seed % 3 == 0:
+        odd = random.Random(seed)
+        lines += ["differ", f"after {odd.randrange(1, 120)} differ {odd.randrange(3)} {odd.randrange(5)}"]
 
     def fault(within):
         kind, name = dice.choice(FAULTS), dice.choice(names)

@@ -3,6 +3,7 @@
 > job seed=1 mirrors=0       the seed of the network's faults, and `ckpt.*` settings; ckpt.timeout is 40 s
 > run n0:2 n1:2 n2:0         a new generation, with that many ranks on each node. Dead agents start again
 > train 5 2                  each rank saves five times, and persists every second save
+> differ 1 2                 from now on there is replicated and frozen state, in which these ranks differ, if any
 > wait 10
 > kill n1                    its agent; also power-off, delete-shm, and freeze with a number of seconds
 > network 0.1 0.1 0.1        the odds that a message is lost, late or doubled
@@ -48,6 +49,8 @@ class Job:
             case "train", saves, *every:
                 cluster.train(int(saves), *map(int, every))
                 cluster.tick(15, lambda: cluster.trained)
+            case "differ", *ranks:
+                cluster.differing = {*map(int, ranks)}
             case "wait", seconds:
                 cluster.tick(float(seconds))
             case "kill" | "power-off" | "delete-shm" | "freeze", name, *_ if name not in cluster.nodes:
