@@ -103,7 +103,7 @@ def test_local_ranks_each_copy_a_share_of_replicated_state(machine):
                 seal = json.loads(path.read_bytes())
             except (OSError, ValueError):
                 continue  # it is being replaced
-            if seal["id"]["step"] >= 19:
+            if seal["id"]["step"] >= 19 and not seal["extra"]:  # which a rank fills for a late neighbour
                 shares[seal["rank"]] = sum(file["size"] for file in seal["files"] if file["name"].startswith("shared"))
         return len(shares) == 4
 
