@@ -12,13 +12,14 @@ import re
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from slurmflash.compile_cache import FETCH_S, FETCHED, FETCHING, MADE, VARIABLE
+from slurmflash.compile_cache import FETCH_S, FETCHED, FETCHING, KEPT, MADE, VARIABLE
 
 _QUIET_S = 1  # after a compile, since more may follow, and kernels are tuned as they first run
 _POLL_S = 0.02
@@ -27,6 +28,7 @@ _POLL_S = 0.02
 class Bundle(msgspec.Struct):
     torch: str
     artifacts: bytes  # as `save_cache_artifacts` gives them
+    keys: list[str]  # of those
     machine: str  # that the libraries were built for, with -march=native
     libraries: dict[str, bytes]  # the CPU's kernels, of which the artifacts have only the source; by path in the cache
 
@@ -48,6 +50,8 @@ class CompileHooks:
             if stem and os.path.isdir(os.path.dirname(stem)):  # which a container may not see
                 with _warning("load"):
                     _load(stem)
+                    if os.path.exists(stem + KEPT):
+                        _defer_headers()
                 threading.Thread(target=self._keep_saving, args=(stem,), name="compile cache", daemon=True).start()
 
     def _ended(self) -> None:
@@ -58,16 +62,20 @@ class CompileHooks:
             from torch._dynamo.convert_frame import compile_lock
             from torch.compiler._cache import CacheArtifactManager as manager
 
-            saved = 0
+            kept, looked = Path(stem + KEPT), 0
             while True:
                 time.sleep(_QUIET_S)
                 quiet = not self._compiling and time.monotonic() > self._ended_at + _QUIET_S
-                if quiet and (seen := len(manager._seen_artifacts)) != saved:
+                if not quiet or looked == len(manager._seen_artifacts):
+                    continue
+                keys = sorted(artifact.key for artifact in list(manager._seen_artifacts))
+                looked = len(keys)
+                # After a restart it has met only some of the graphs, and the earlier bundle is the better one.
+                if Counter(keys) - Counter(kept.read_text().splitlines() if kept.exists() else ()):
                     with compile_lock, _unchanged(manager):
                         made = sys.modules["torch"].compiler.save_cache_artifacts()
                     if made:
-                        _save(stem, *made)
-                    saved = seen
+                        _save(stem, made[0], keys)
 
 
 def install() -> None:
@@ -121,19 +129,33 @@ def _load(stem: str) -> None:
     for name, library in bundle.libraries.items() if bundle.machine == _machine() else ():
         if not (path := _cache_folder() / name).exists():
             _write(path, library)
-    torch.compiler.load_cache_artifacts(bundle.artifacts)
+    if torch.compiler.load_cache_artifacts(bundle.artifacts):
+        _write(Path(stem + KEPT), "\n".join(bundle.keys).encode())
 
 
-def _save(stem: str, artifacts: bytes, info: Any) -> None:
+def _defer_headers() -> None:
+    """torch precompiles its C++ headers, for seconds, even if no kernel has to be built. Do that after a miss."""
+    from torch._dynamo.utils import counters
+    from torch._inductor import codecache
+
+    def once_needed(*arguments: Any, **options: Any) -> Any:
+        needed = any(counters["inductor"][f"fxgraph_cache_{how}"] for how in ("miss", "bypass"))
+        return precompile(*arguments, **options) if needed else None
+
+    precompile: Any = vars(codecache).get("_precompile_header")  # torch 2.7 has none, and never calls ours
+    vars(codecache)["_precompile_header"] = once_needed
+
+
+def _save(stem: str, artifacts: bytes, keys: list[str]) -> None:
     folder = _cache_folder()
     mapped = re.findall(r" (/.*\.so)$", os.fsdecode(Path("/proc/self/maps").read_bytes()), re.MULTILINE)
     paths = sorted(path for path in map(Path, set(mapped)) if path.is_relative_to(folder) and path.exists())
     libraries = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-    bundle = Bundle(str(sys.modules["torch"].__version__), artifacts, _machine(), libraries)
+    bundle = Bundle(str(sys.modules["torch"].__version__), artifacts, keys, _machine(), libraries)
     # Ranks that have compiled the same get the same name, although their bytes differ. So it is stored once.
-    keys = sorted(re.findall(r"'([^']+)'", repr(info)))  # whose fields differ between versions of torch
     name = hashlib.sha256(repr((bundle.torch, bundle.machine, keys, [*libraries])).encode()).hexdigest()[:32]
     _write(Path(f"{stem}.{name}{MADE}"), msgspec.msgpack.encode(bundle))
+    _write(Path(stem + KEPT), "\n".join(keys).encode())
 
 
 def _cache_folder() -> Path:

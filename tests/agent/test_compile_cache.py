@@ -27,7 +27,7 @@ def test_a_restart_a_spare_and_the_next_job_compile_warm(machine, kind):
 
     job = start("first", "nodes.local=2", "nodes.spares=1")
     how, _, result = compiled(job, 1)
-    ready = job.output.stat().st_mtime
+    ready = float(job.find(r"at (\S+) compiled")[0])
     assert how == "cold"
     until(lambda: [e for e in job.events("compile_cache") if e["time"] > ready], lambda: job.console)
     assert cli("scale", machine.run_dir, "--drain", "local0").returncode == 0
@@ -36,7 +36,8 @@ def test_a_restart_a_spare_and_the_next_job_compile_warm(machine, kind):
     assert compiled(job, 3) == ("warm", "local1", result)
     (machine.folder / "end").touch()
     assert not job.wait().find("caches of torch.compile")
-    assert [e["node"] for e in job.events("compile_cache") if e["action"] == "fetched"] == ["local1"]
+    moves = [(event["node"], event["action"]) for event in job.events("compile_cache")]
+    assert [move for move in moves if move != ("local0", "stored")] == [("local1", "fetched")]
 
     assert compiled(start("next").wait(timeout=400), 1)[::2] == ("warm", result)
     (bundle,) = machine.run_dir.glob("compile/*/" + "?" * 32)  # the earlier ones were deleted
@@ -97,7 +98,7 @@ def test_a_bundle_of_another_torch_or_machine_is_left_alone(tmp_path, monkeypatc
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache := tmp_path / "cache"))
 
     def load(version, machine):
-        bundle = worker.Bundle(str(version), b"cut short", machine, {"ab/kernel.so": b"code"})
+        bundle = worker.Bundle(str(version), b"cut short", [], machine, {"ab/kernel.so": b"code"})
         (tmp_path / f"0{FETCHED}").write_bytes(msgspec.msgpack.encode(bundle))
         worker._load(f"{tmp_path}/0")
         return (cache / "ab/kernel.so").exists()

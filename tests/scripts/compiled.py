@@ -17,6 +17,7 @@ import slurmflash
 folder, kind = Path(sys.argv[1]), sys.argv[2]
 os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / f"cache-{os.environ['JOB']}-{os.environ['SLURMFLASH_NODE']}")
 torch.compiler.reset()  # which removes all callbacks
+torch.set_num_threads(1)  # which is part of torch's cache keys
 torch.manual_seed(0)
 if kind == "kernels":
     from torch._inductor.cpp_builder import CppBuilder
@@ -33,7 +34,7 @@ else:
     function = torch.compile(lambda x: x.sin().sum(), backend="eager")
     result = function(torch.ones(2)) + function(torch.ones(3))
     cold = counters["stats"]["unique_graphs"] - 1
-print(f"compiled {'cold' if cold else 'warm'} on {os.environ['SLURMFLASH_NODE']}: {result.item()!r}")
+print(f"at {time.time()} compiled {'cold' if cold else 'warm'} on {os.environ['SLURMFLASH_NODE']}: {result.item()!r}")
 
 ckpt = slurmflash.Checkpointer()
 step = ckpt.load({}) or 0

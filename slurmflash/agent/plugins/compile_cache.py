@@ -14,7 +14,7 @@ from pathlib import Path
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.agent.plugins import Plugin
-from slurmflash.compile_cache import FETCHED, FETCHING, MADE, VARIABLE, storage
+from slurmflash.compile_cache import FETCHED, FETCHING, KEPT, MADE, VARIABLE, storage
 from slurmflash.errors import SlurmflashError
 from slurmflash.proc import ATTACH
 from slurmflash.rendezvous.records import State
@@ -73,6 +73,7 @@ class CompileCache(Plugin):
             try:
                 for local in ranks:
                     self._path(local, FETCHED).unlink(missing_ok=True)
+                    self._path(local, KEPT).unlink(missing_ok=True)
                 if not (key := storage.read_key(node.store)):
                     return
                 bundles = storage.Bundles(node.store, node.run.id, key)
