@@ -46,6 +46,10 @@ class Found(Files):
         self.shown = reader.source.about.shown or Publication()
         self._allow_pickle = allow_pickle
 
+    def own(self, key: str) -> Any:
+        """A plain value of the state that this rank has saved, or None."""
+        return None if self.reader.rank is None else self.reader.index_of(self.reader.rank)["state"].get(key)
+
     def fill(self, state: MutableMapping[Any, Any]) -> None:
         """As `load`, for a part of the saved state."""
         Restore(self.reader, (), self._allow_pickle, strict=False).into(state, Saved.root(self.reader))

@@ -1,10 +1,13 @@
 """Lightning: `ModelCheckpoint` saves through memory, and `fit` resumes. See docs/lightning.md."""
 
+import base64
 import contextlib
+import copy
 import functools
 import importlib
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +26,8 @@ from slurmflash.store import is_url
 
 TESTED = ("2.6",)
 _OURS = "slurmflash"  # a key of the checkpoints that went through a commit
+_METRICS = "slurmflash_metrics"
+_LOADERS = "loader_generators"  # a key of each rank's state
 _SAVING_HOOKS = ("on_train_batch_end", "on_validation_end", "on_train_epoch_end", "on_train_end")
 
 
@@ -30,14 +35,14 @@ def enable(trainer: Any, **settings: Any) -> None:
     """Call it on every rank, before `trainer.fit`. `ModelCheckpoint` gives the folder and the storage interval.
 
     Args:
-        **settings: `memory_steps`, and any `ckpt.*` setting.
+        **settings: `memory_steps`, which may be "epoch", and any `ckpt.*` setting.
     """
     alone = any(kind.__module__.startswith("pytorch_lightning.") for kind in type(trainer).__mro__)
     common.check_version("pytorch-lightning" if alone else "lightning", TESTED)
     lightning = importlib.import_module("pytorch_lightning" if alone else "lightning.pytorch")
     common.require(trainer, "Lightning", "_checkpoint_connector", "_signal_connector")
     common.require(trainer._checkpoint_connector, "Lightning", "_restore_modules_and_callbacks")
-    common.require(trainer.fit_loop.epoch_loop, "Lightning", "_should_check_val_fx")
+    common.require(trainer.fit_loop.epoch_loop, "Lightning", "_should_check_val_fx", "on_iteration_done")
     common.require(lightning.callbacks.ModelCheckpoint, "Lightning", "_link_checkpoint", "_find_last_checkpoints")
     strategy, io = trainer.strategy, type(trainer.strategy.checkpoint_io)
     environments = importlib.import_module(f"{lightning.__name__}.plugins.environments")
@@ -81,11 +86,17 @@ class _Fit:
     def __init__(self, trainer: Any, lightning: Any, settings: dict[str, Any], stack: contextlib.ExitStack) -> None:
         self._trainer = trainer
         self._lightning = lightning
-        self._settings = settings
+        self._by_epoch = settings.get("memory_steps") == "epoch"
+        self._settings = settings | {"memory_steps": 1} if self._by_epoch else settings
         self._stack = stack
         self._callbacks: list[Any] = []
         self._generators: dict[str, Any] | None = None
-        self._saved = 0  # the last step that was offered
+        self._shuffles: list[str] = []  # the resumed states of the loaders' own generators
+        self._metrics: dict[str, torch.Tensor] = {}  # the resumed ones, for schedulers and callbacks to monitor
+        self._files: dict[str, bool] = {}  # whether each is there, once the commits so far are through
+        self._saved = 0  # the last step that was offered with nothing of it left to do
+        self._complete = True  # nothing has happened since the last persist
+        self._loops: dict[str, Any] | None = None  # as they were when max_steps cut an epoch short
         self._wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", self._start)
         if link.agent_socket():
             # On SIGTERM Lightning would broadcast from within the handler, and then exit with 0 as if finished.
@@ -112,7 +123,10 @@ class _Fit:
         self._saves, self._root = Saves(self._ckpt), common.root(folder)
         self._callbacks = [callback for callback in whole if common.inside(self._root, callback.dirpath) is not None]
         self._wrap(self._callbacks[-1], "on_train_start", self._on_train_start)
+        self._wrap(self._trainer.fit_loop, "on_run_end", self._end)
+        self._wrap(self._trainer.strategy, "save_checkpoint", self._save_directly)
         for callback in self._callbacks:
+            self._wrap(callback, "file_exists", self._file_exists)
             for hook in _SAVING_HOOKS:
                 self._wrap(callback, hook, functools.partial(self._hook, callback, hook))
 
@@ -123,10 +137,17 @@ class _Fit:
         with self._ckpt.reading() as found:
             assert found
             file = found.open(next(iter(found.sizes)))
-            load = functools.partial(torch.load, file, "cpu", weights_only=weights_only)
-            with patched(self._trainer.strategy, "load_checkpoint", lambda *_, **__: load()):
+            checkpoint = torch.load(file, "cpu", weights_only=weights_only)
+            self._metrics = checkpoint.get(_METRICS, {})
+            with patched(self._trainer.strategy, "load_checkpoint", lambda *_, **__: checkpoint):
                 restore(self._last_path(), weights_only)
+            self._shuffles = found.own(_LOADERS) or []
         self._generators = generators.capture()
+        self._files = {os.fspath(path): True for callback in self._callbacks for path in callback.best_k_models}
+        self._wrap(self._trainer.fit_loop, "reset", self._reset)
+        # Lightning restores why it has stopped early, but not that it has.
+        reasons = [getattr(each, "stopping_reason", None) for each in self._trainer.early_stopping_callbacks]
+        self._trainer.should_stop |= any(reason and reason.value for reason in reasons)
 
     def _lightnings_last(self) -> str | None:
         if self._ckpt.dir != self._root:
@@ -151,17 +172,75 @@ class _Fit:
         self._saved = self._trainer.global_step
         if self._generators:  # again, as starting the data loaders has drawn from them
             generators.restore(self._generators)
+        for generator, text in zip(self._loaders_generators(), self._shuffles, strict=False):
+            generator.set_state(torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8))
+        loaders = self._trainer.fit_loop._combined_loader.flattened
+        stateless = [type(loader).__name__ for loader in loaders if not hasattr(loader, "load_state_dict")]
+        if stateless and not self._by_epoch and self._trainer.is_global_zero:
+            warnings.warn(
+                f"the {stateless[0]} has no state_dict, so a resume within an epoch starts its data over. Use "
+                'StatefulDataLoader, or save to memory only between epochs: enable(trainer, memory_steps="epoch")',
+                stacklevel=1,
+            )
+
+    def _loaders_generators(self) -> list[torch.Generator]:
+        loaders = self._trainer.fit_loop._combined_loader.flattened
+        batchers = [getattr(loader, "batch_sampler", None) for loader in loaders]
+        samplers = [getattr(owner, "sampler", None) for owner in loaders + batchers]
+        found = [getattr(owner, "generator", None) for owner in loaders + batchers + samplers]
+        return [*{id(each): each for each in found if isinstance(each, torch.Generator)}.values()]
+
+    def _reset(self, stock: Callable[[], None]) -> None:
+        """After a resume, Lightning would drop a plateau scheduler's step, or go through an epoch's end again."""
+        loop, epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
+        total, current = loop.epoch_progress.total, loop.epoch_progress.current
+        self._trainer._logger_connector._callback_metrics.update(self._metrics)
+        if total.completed < total.processed and epoch._num_ready_batches_reached():
+            epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+        stock()
+        loop._restarting = False
+        if total.processed == total.started:
+            epoch.reset()
+            total.completed, current.completed = total.processed, current.processed
+            for each in (loop, epoch, epoch.val_loop):  # so the next epoch starts the loaders anew, as any other does
+                each.on_iteration_done()
+
+    def _file_exists(self, stock: Callable[..., bool], path: Any, trainer: Any) -> bool:
+        """ModelCheckpoint asks so as not to write over a file, which may still be on its way."""
+        return self._files.get(os.fspath(path), stock(path, trainer))
+
+    def _save_directly(self, stock: Callable[..., None], checkpoint: Any, filepath: Any, **options: Any) -> None:
+        """As `save_on_exception` does. Lightning may write into the old file, which is linked to a commit and others."""
+        if not (self._trainer.is_global_zero and os.path.isfile(filepath) and os.stat(filepath).st_nlink > 1):
+            return stock(checkpoint, filepath, **options)
+        stock(checkpoint, new := f"{filepath}.new", **options)
+        os.replace(new, filepath)
+
+    def _end(self, stock: Callable[[], None]) -> None:
+        """Commits where training has ended, before the hooks that may read the best checkpoint."""
+        if not self._complete:
+            stale = self._generators and self._callbacks[0].file_exists(self._last_path(), self._trainer)
+            last = functools.partial(self._as_last, self._callbacks[-1], hidden=not stale)
+            self._saves.save(self._trainer.global_step, True, last)
+        self._ckpt.flush()
+        stock()
 
     def _hook(self, callback: Any, hook: str, stock: Callable[..., None], *args: Any, **options: Any) -> None:
         """All that one hook saves is one snapshot, under several names."""
         trainer = self._trainer
         with self._collecting(callback) as saved:
             stock(*args, **options)
+        self._files |= saved.exists
+        last, loop = callback is self._callbacks[-1], trainer.fit_loop
+        if hook == "on_train_batch_end" and trainer.global_step == trainer.max_steps and not trainer.is_last_batch:
+            self._loops = copy.deepcopy(loop.state_dict())
+        self._complete = bool(saved.names) and hook == "on_train_epoch_end" and not self._loops
+        resumable = last and self._can_resume_at(hook)
         if saved.names:
-            self._saves.save(trainer.global_step, True, saved.snapshot)
-            self._saved = trainer.global_step
-        elif callback is self._callbacks[-1] and trainer.global_step != self._saved and self._can_resume_at(hook):
-            self._saves.save(trainer.global_step, False, functools.partial(self._to_memory, callback))
+            self._saves.save(trainer.global_step, True, functools.partial(self._snapshot, saved))
+        elif resumable and trainer.global_step != self._saved:
+            self._saves.save(trainer.global_step, False, functools.partial(self._as_last, callback))
+        if resumable:
             self._saved = trainer.global_step
         if hook == "on_train_end":
             self._ckpt.flush()
@@ -169,20 +248,33 @@ class _Fit:
     def _can_resume_at(self, hook: str) -> bool:
         """A resume skips the rest of its step, so the save waits for the validation and the end of the epoch."""
         loop = self._trainer.fit_loop
-        if hook == "on_train_epoch_end":
-            return True
+        if hook == "on_train_epoch_end" or self._by_epoch:
+            return hook == "on_train_epoch_end" and not self._loops
+        if self._trainer.global_step == self._trainer.max_steps or (self._trainer.should_stop and loop._can_stop_early):
+            return False
         if self._trainer.sanity_checking or loop.epoch_loop.batch_progress.is_last_batch or hook == "on_train_end":
             return False
         return hook == "on_validation_end" or not loop.epoch_loop._should_check_val_fx(loop._data_fetcher)
 
-    def _to_memory(self, callback: Any) -> tuple[Captured, Publication]:
+    def _as_last(self, callback: Any, *, hidden: bool = False) -> tuple[Captured, Publication]:
         with self._collecting(callback) as saved:
             self._trainer.save_checkpoint(self._last_path(), False)
-        return saved.snapshot()
+        if self._loops:  # so that a higher max_steps goes on within that epoch
+            saved.checkpoint["loops"]["fit_loop"] = self._loops
+        return self._snapshot(saved, hidden=hidden)
+
+    def _snapshot(self, saved: "_Saved", *, hidden: bool = False) -> tuple[Captured, Publication]:
+        name, *others = saved.names
+        metrics = self._trainer._logger_connector._callback_metrics
+        ours = {_OURS: True, _METRICS: {key: value for key, value in metrics.items() if torch.is_tensor(value)}}
+        files = {name: documents.torch_file(saved.checkpoint | ours)} if self._trainer.is_global_zero else {}
+        states = [base64.b64encode(each.get_state().numpy().tobytes()).decode() for each in self._loaders_generators()]
+        shown = Publication(aliases=dict.fromkeys(others, name), remove=tuple(saved.removed), hidden=hidden)
+        return Captured(files, {_LOADERS: states}), shown
 
     @contextlib.contextmanager
     def _collecting(self, callback: Any) -> Iterator["_Saved"]:
-        strategy, saved = self._trainer.strategy, _Saved(self._root, self._trainer.is_global_zero)
+        strategy, saved = self._trainer.strategy, _Saved(self._root)
         with (
             patched(strategy, "save_checkpoint", saved.save),
             patched(strategy, "remove_checkpoint", saved.remove),
@@ -194,30 +286,26 @@ class _Fit:
 class _Saved:
     """What a hook has asked for. Its `last.ckpt` differs from the file before only in naming itself, so is both."""
 
-    def __init__(self, root: str, writes: bool) -> None:
+    def __init__(self, root: str) -> None:
         self.names: list[str] = []
+        self.removed: list[str] = []
+        self.exists: dict[str, bool] = {}  # the same, by Lightning's paths
+        self.checkpoint: dict[str, Any] = {}
         self._root = root
-        self._writes = writes
-        self._removed: list[str] = []
-        self._checkpoint: dict[str, Any] = {}
 
     def save(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if not (name := common.inside(self._root, filepath)):
             raise UsageError(f"ModelCheckpoint saves to {filepath}, which is not in its dirpath {self._root}")
         self.names.append(name)
-        self._checkpoint = checkpoint
+        self.checkpoint, self.exists[os.fspath(filepath)] = checkpoint, True
 
     def link(self, trainer: Any, filepath: str, linkpath: str) -> None:
         if self.names:  # else it is a name of the last file already
-            self.save(self._checkpoint, linkpath)
+            self.save(self.checkpoint, linkpath)
 
     def remove(self, filepath: Any) -> None:
-        self._removed += filter(None, [common.inside(self._root, filepath)])
-
-    def snapshot(self) -> tuple[Captured, Publication]:
-        name, *others = self.names
-        files = {name: documents.torch_file(self._checkpoint | {_OURS: True})} if self._writes else {}
-        return Captured(files), Publication(aliases=dict.fromkeys(others, name), remove=tuple(self._removed))
+        self.removed += filter(None, [common.inside(self._root, filepath)])
+        self.exists[os.fspath(filepath)] = False
 
 
 def _step_unless_ours(path: str, weights_only: bool | None) -> int:

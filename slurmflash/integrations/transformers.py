@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
+from transformers.trainer_callback import ExportableState
 from transformers.utils import logging as bars
 
 from slurmflash.ckpt.load.files import Files
@@ -19,6 +20,7 @@ from slurmflash.integrations import accelerate, common, deepspeed
 from slurmflash.integrations.capture import Captured, Saves, capture, loading
 from slurmflash.integrations.patching import patched
 from slurmflash.snapshot.format.model import Publication
+from slurmflash.snapshot.storage import publishing
 from slurmflash.store import is_url
 
 TESTED = ("5.27",)
@@ -76,7 +78,10 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         self._loading = contextlib.ExitStack()
         self._generators: Files | None = None
         self._best: str | None = None  # in the resumed state
-        self._saved = -1  # the last step
+        self._resuming = False  # from a snapshot, until the first epoch
+        self._folders: set[int] = set()  # the steps that have had one
+        self._unsaved = False  # a step or an evaluation has followed the last save that was offered...
+        self._uncommitted = False  # ...and the last persist
         self._epoch_ending = False
 
     @contextlib.contextmanager
@@ -103,6 +108,7 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         theirs = ckpt.foreign(_SERIES, _STATE)
         if step is not None and not (theirs and theirs[0] > step):
             files: Files | None = self._loading.enter_context(ckpt.reading())
+            self._resuming = True
         elif (explicit and step is None) or not theirs:
             return explicit
         elif self._remote:
@@ -127,13 +133,17 @@ class _Run(TrainerCallback):  # type: ignore[misc]
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._loading.close()
-        self._saved = state.global_step
-        state.best_model_checkpoint = state.best_model_checkpoint or self._best
+        if state.global_step and not self._resuming:
+            self._folders = set(publishing.numbered(self._ckpt.store, _SERIES).values())
+        if self._best and not state.best_model_checkpoint:  # it is not committed yet, or the folder has been moved
+            state.best_model_checkpoint = self._path(os.path.basename(self._best))
+        self._find_best()
         if self._trainer.is_deepspeed_enabled:
             deepspeed.check(self._trainer.model_wrapped)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epoch_ending = float(state.epoch).is_integer()
+        self._unsaved = self._uncommitted = True
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._epoch_ending = False
@@ -143,16 +153,25 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             self._stock["_load_rng_state"](folder)
 
     def _run_epoch(self, *args: Any, **options: Any) -> None:
+        trainer = self._trainer
+        if self._resuming:
+            self._resuming = False
+            trainer.control.should_training_stop = _restore_callbacks(trainer)
+            if trainer.control.should_training_stop:
+                return
         # Trainer looks at max_steps only after a step, so a restart after the last one would train one more.
-        if self._trainer.state.global_step >= self._trainer.state.max_steps:
-            self._trainer.control.should_training_stop = True
+        if trainer.state.global_step >= trainer.state.max_steps:
+            trainer.control.should_training_stop = True
         else:
             self._stock["_run_epoch"](*args, **options)
 
     def _maybe_log_save_evaluate(self, *args: Any, **options: Any) -> None:
+        if self._trainer.control.should_evaluate:
+            self._unsaved = self._uncommitted = True
         self._stock["_maybe_log_save_evaluate"](*args, **options)
         # A resume from the last step of an epoch would skip that epoch's evaluation, so the save comes after it.
-        if self._trainer.state.global_step != self._saved and not self._epoch_ending:
+        waits = self._epoch_ending or self._trainer.control.should_training_stop
+        if self._unsaved and not waits:
             self._save(persist=False)
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
@@ -160,11 +179,16 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         if self._readers:
             self._ckpt.wait()
 
-    def _save(self, *, persist: bool) -> None:
+    def _find_best(self) -> None:
+        if (state := self._trainer.state).best_global_step in self._folders:
+            state.best_model_checkpoint = self._path(f"{_SERIES}{state.best_global_step}")
+
+    def _save(self, *, persist: bool, hidden: bool = False) -> None:
         trainer, state = self._trainer, self._trainer.state
         name = f"{_SERIES}{state.global_step}"
-        if persist and state.best_global_step == state.global_step:
-            state.best_model_checkpoint = self._path(name)
+        if persist and not hidden:
+            self._folders.add(state.global_step)
+        self._find_best()
         best = state.best_model_checkpoint
 
         def write(scratch: str) -> None:
@@ -177,11 +201,11 @@ class _Run(TrainerCallback):  # type: ignore[misc]
 
         def make() -> tuple[Captured, Publication]:
             limit, spare = max(trainer.args.save_total_limit or 0, 0), (os.path.basename(best),) if best else ()
-            shown = Publication(folder=name, last=_STATE, series=_SERIES, keep=limit, spare=spare)
+            shown = Publication(folder=name, last=_STATE, series=_SERIES, keep=limit, spare=spare, hidden=hidden)
             return capture(self._ckpt, write, below=name), shown
 
         self._saves.save(state.global_step, persist, make)
-        self._saved = state.global_step
+        self._unsaved, self._uncommitted = False, self._uncommitted and not persist
 
     def _path(self, name: str) -> str:
         """Spelled as Trainer would, where the folder is its own."""
@@ -189,6 +213,8 @@ class _Run(TrainerCallback):  # type: ignore[misc]
         return os.path.join(own if common.inside(self._ckpt.dir, own) == "" else self._ckpt.dir, name)
 
     def _finalize_training(self, *args: Any, **options: Any) -> Any:
+        if self._uncommitted:  # or the next start would train the last steps again
+            self._save(persist=True, hidden=True)
         self._ckpt.flush()
         best = self._trainer.state.best_model_checkpoint
         if best and (name := common.inside(self._ckpt.dir, best)) and _STATE not in self._ckpt.store.list(name):
@@ -207,6 +233,18 @@ class _Run(TrainerCallback):  # type: ignore[misc]
             patched(state, "best_model_checkpoint", folder),
         ):
             self._stock["_load_best_model"]()
+
+
+def _restore_callbacks(trainer: Any) -> bool:
+    """A restart must not give back the patience of early stopping. Returns whether that has run out."""
+    callbacks = [callback for callback in trainer.callback_handler.callbacks if isinstance(callback, ExportableState)]
+    for name, saved in trainer.state.stateful_callbacks.items():
+        alike = [callback for callback in callbacks if type(callback).__name__ == name]
+        for callback, own in zip(alike[::-1], saved[::-1] if isinstance(saved, list) else [saved], strict=False):
+            for attribute, value in own.get("attributes", {}).items():
+                setattr(callback, attribute, value)
+    stoppers = [callback for callback in callbacks if isinstance(callback, EarlyStoppingCallback)]
+    return any(each.early_stopping_patience_counter >= max(each.early_stopping_patience, 1) for each in stoppers)
 
 
 def _reading_callbacks(trainer: Any) -> list[str]:

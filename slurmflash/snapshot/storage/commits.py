@@ -80,7 +80,7 @@ def write_record(store: Store, record: Commit, metadata: bytes | None, markers: 
         store.put(f"{step}/.metadata", metadata)
     if record.about.pin:
         store.put(catalog.pin_key(record.about.pin, record.id), b"")
-    if record.about.shown:
+    if record.about.shown and not record.about.shown.hidden:
         store.put(catalog.unshown_key(record.id), b"")
     created = store.create(catalog.commit_key(record.id), catalog.summed(record))
     if created and not store.list(record.path).keys() >= {*markers, *(file.name for file in record.files)}:

@@ -36,7 +36,7 @@ class Stamp(Record, frozen=True, kw_only=True):
 
 
 def publish(store: Store, commit: Commit, *, tidy: bool = True) -> None:
-    if not (shown := commit.about.shown):
+    if not (shown := commit.about.shown) or shown.hidden:
         return
     with _busy[store.root]:
         newest = all(other <= commit.id for other in catalog.scan(store).commits)
