@@ -295,6 +295,21 @@ def test_lightnings_own_save_on_an_exception_changes_no_other_file(node, tmp_pat
     assert lightnings_files(tmp_path / "out", "last.ckpt") == lightnings_files(tmp_path / "stock", "last.ckpt")
 
 
+@pytest.mark.frameworks
+def test_a_lightning_run_changes_over_in_both_directions(node, tmp_path, shm, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(shm))
+    options = {"keep": [{"save_top_k": -1, "save_last": True}], "loader": "epochs"}
+    trained, _ = fit(tmp_path / "stock", options | {"max_steps": 16}, False)
+    fit(out := tmp_path / "out", options | {"max_steps": 4}, False)
+    restart(node)
+    assert fit(out, options | {"max_steps": 12}, True)[0] == trained[4:12]
+    before = lightnings_files(out, but="last.ckpt")
+    fit(out, options | {"max_steps": 16}, False)
+    assert {name: lightnings_files(out)[name] for name in before} == before
+    restart(node)
+    assert [step for step, *_ in fit(out, options | {"max_steps": 17}, True)[0]] == [17]
+
+
 def waiting_for(file):
     from lightning.pytorch.callbacks import LambdaCallback
 

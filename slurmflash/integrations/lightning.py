@@ -123,6 +123,7 @@ class _Fit:
         self._saves, self._root = Saves(self._ckpt), common.root(folder)
         self._callbacks = [callback for callback in whole if common.inside(self._root, callback.dirpath) is not None]
         self._wrap(self._callbacks[-1], "on_train_start", self._on_train_start)
+        self._wrap(self._trainer.fit_loop, "reset", self._reset)
         self._wrap(self._trainer.fit_loop, "on_run_end", self._end)
         self._wrap(self._trainer.strategy, "save_checkpoint", self._save_directly)
         for callback in self._callbacks:
@@ -144,7 +145,6 @@ class _Fit:
             self._shuffles = found.own(_LOADERS) or []
         self._generators = generators.capture()
         self._files = {os.fspath(path): True for callback in self._callbacks for path in callback.best_k_models}
-        self._wrap(self._trainer.fit_loop, "reset", self._reset)
         # Lightning restores why it has stopped early, but not that it has.
         reasons = [getattr(each, "stopping_reason", None) for each in self._trainer.early_stopping_callbacks]
         self._trainer.should_stop |= any(reason and reason.value for reason in reasons)
@@ -193,13 +193,16 @@ class _Fit:
     def _reset(self, stock: Callable[[], None]) -> None:
         """After a resume, Lightning would drop a plateau scheduler's step, or go through an epoch's end again."""
         loop, epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
+        if not loop.is_resuming:
+            return stock()
         total, current = loop.epoch_progress.total, loop.epoch_progress.current
         self._trainer._logger_connector._callback_metrics.update(self._metrics)
-        if total.completed < total.processed and epoch._num_ready_batches_reached():
+        ended = epoch._num_ready_batches_reached()
+        if ended and total.completed < total.processed and self._metrics:
             epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         stock()
         loop._restarting = False
-        if total.processed == total.started:
+        if ended and total.processed >= total.started:
             epoch.reset()
             total.completed, current.completed = total.processed, current.processed
             for each in (loop, epoch, epoch.val_loop):  # so the next epoch starts the loaders anew, as any other does
@@ -210,7 +213,7 @@ class _Fit:
         return self._files.get(os.fspath(path), stock(path, trainer))
 
     def _save_directly(self, stock: Callable[..., None], checkpoint: Any, filepath: Any, **options: Any) -> None:
-        """As `save_on_exception` does. Lightning may write into the old file, which is linked to a commit and others."""
+        """As `save_on_exception` does. Lightning may write into the old file, which is a link to a commit's."""
         if not (self._trainer.is_global_zero and os.path.isfile(filepath) and os.stat(filepath).st_nlink > 1):
             return stock(checkpoint, filepath, **options)
         stock(checkpoint, new := f"{filepath}.new", **options)
@@ -269,7 +272,11 @@ class _Fit:
         ours = {_OURS: True, _METRICS: {key: value for key, value in metrics.items() if torch.is_tensor(value)}}
         files = {name: documents.torch_file(saved.checkpoint | ours)} if self._trainer.is_global_zero else {}
         states = [base64.b64encode(each.get_state().numpy().tobytes()).decode() for each in self._loaders_generators()]
-        shown = Publication(aliases=dict.fromkeys(others, name), remove=tuple(saved.removed), hidden=hidden)
+        # Lightning alone copies into an existing last.ckpt, from a temporary folder on another file system.
+        lasts = [each.last_model_path for each in self._callbacks if each.last_model_path and each.save_last != "link"]
+        unlinked = tuple(common.inside(self._root, path) or "" for path in lasts)
+        aliases = dict.fromkeys(others, name)
+        shown = Publication(aliases=aliases, remove=tuple(saved.removed), unlinked=unlinked, hidden=hidden)
         return Captured(files, {_LOADERS: states}), shown
 
     @contextlib.contextmanager

@@ -50,7 +50,7 @@ class Store(ABC):
     def put_from(self, key: str, size: int, chunks: Callable[[int], Iterable[bytes | memoryview]]) -> None:
         """As `put`, in bounded memory. `chunks(length)` gives the data anew; if it raises, nothing appears."""
 
-    def copy(self, source: str, key: str, size: int) -> None:
+    def copy(self, source: str, key: str, size: int, *, link: bool = True) -> None:
         """Gives `key` the content of `source`, which has that size, where possible without moving it."""
 
         def chunks(length: int) -> Iterator[bytes]:
@@ -60,7 +60,7 @@ class Store(ABC):
                     raise StoreError(f"cannot copy {self.url(source)}: it is missing or cut short")
                 yield data
 
-        if not self.link(source, key, size):
+        if not (link and self.link(source, key, size)):
             self.put_from(key, size, chunks)
 
     def link(self, source: str, key: str, size: int) -> bool:

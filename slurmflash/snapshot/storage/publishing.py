@@ -139,7 +139,8 @@ def _remove(store: Store, commit: Commit, folder: str, last: str) -> None:
 
 def _place(store: Store, commit: Commit, folder: str, files: dict[str, File]) -> None:
     def copy(path: str) -> None:
-        store.copy(f"{commit.path}/{files[path].name}", _join(folder, path), files[path].size)
+        unlinked = isinstance(store, FolderStore) and commit.about.shown and path in commit.about.shown.unlinked
+        store.copy(f"{commit.path}/{files[path].name}", _join(folder, path), files[path].size, link=not unlinked)
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(copy, files))
