@@ -21,6 +21,7 @@ from slurmflash.ckpt.session import Session
 from slurmflash.ckpt.settings import check_pin, settings_for, target
 from slurmflash.ckpt.state import generators
 from slurmflash.ckpt.state.hooks import StepHooks
+from slurmflash.ckpt.state.notes import Start
 from slurmflash.ckpt.state.walk import Walk
 from slurmflash.errors import CheckpointError, StateError, UsageError
 from slurmflash.snapshot.coordinator.messages import QUICK_S
@@ -79,6 +80,7 @@ class Checkpointer:
         self._writer = Writer(session.link, self._settings, self._rank, self._about, session.mappings)
         self._hooks = StepHooks()
         self._loaded: tuple[MutableMapping[Any, Any], Collection[str], bool] | None = None  # for `rollback`
+        self._start: Start | None = None
         self._pid = os.getpid()
         if not session.link.managed:
             atexit.register(self._at_exit)
@@ -231,7 +233,7 @@ class Checkpointer:
     def _abandon(self) -> None:
         self._writer.end_overlap()
         self._hooks.remove()
-        self._loaded = None
+        self._loaded = self._start = None
         self._session.close()
         atexit.unregister(self._at_exit)
 
@@ -242,7 +244,7 @@ class Checkpointer:
     def _save(self, step: int, state: Mapping[Any, Any], wanted: Wanted) -> None:
         session = self._session
         with memory.uncollected(), progress.saving(step), session.explained("save"), session.saving(step) as serial:
-            walk = Walk(state, self._about.world_size, self._allow_pickle)
+            walk = Walk(state, self._about.world_size, self._allow_pickle, self._start)
             self._hooks.remove()
             self._session.pace.forget()
             random = generators.capture() | {"seeding": self._seeded()} if self._rng else None
@@ -270,10 +272,12 @@ class Checkpointer:
             raise StateError(f'the state must be a dict such as {{"model": model}}, not a {type(state).__name__}')
         self.wait_for_copy()
         began, origin = time.monotonic(), ""
+        start = self._start if self._start and self._start.state is state else Start(state, skip)
+        self._start = self._start if self._session.has_saved else start
         try:
             if not (reader := self._session.reader(rewind)):
                 return None
-            Restore(reader, skip, self._allow_pickle, strict=strict).into(state, Saved.root(reader))
+            Restore(reader, skip, self._allow_pickle, strict=strict).into(state, Saved.root(reader), start)
             if self._rng:
                 self._restore_generators(reader)
             self.resumed = Resumed.by(reader)

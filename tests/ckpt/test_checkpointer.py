@@ -6,6 +6,7 @@ import random
 import shutil
 import sys
 import warnings
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -185,15 +186,15 @@ def test_a_step_saved_twice_keeps_its_last_content_and_old_commits_go(fresh, tmp
 
 
 def test_objects_are_pickled_only_on_request(fresh):
-    with fresh() as ckpt, pytest.raises(StateError, match=r"cannot save odd\.0, a random\.Random.*allow_pickle"):
-        ckpt.save(1, {"odd": [random.Random(1)]})
+    with fresh() as ckpt, pytest.raises(StateError, match=r"cannot save odd\.0, a fractions\.Fraction.*allow_pickle"):
+        ckpt.save(1, {"odd": [Fraction(1, 3)]})
     with fresh(allow_pickle=True) as ckpt:
-        ckpt.save(1, {"odd": random.Random(1)})
+        ckpt.save(1, {"odd": Fraction(1, 3)})
     with fresh() as ckpt, pytest.raises(StateError, match="odd is pickled"):
         ckpt.load({"odd": None})
     with fresh(allow_pickle=True) as ckpt:
         ckpt.load(state := {"odd": None})
-    assert state["odd"].random() == random.Random(1).random()
+    assert state["odd"] == Fraction(1, 3)
 
 
 @pytest.mark.parametrize("deleted", ["c", "c/step-5"])

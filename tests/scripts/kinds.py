@@ -1,4 +1,5 @@
 """The kinds of state that resume exactly: the rows of the table in docs/checkpoints.md. resume_kinds.py runs them.
+kinds_of_objects.py and kinds_of_optimizers.py add more.
 
 A kind is a function that builds what a script has at its start. It returns the state, and a function that takes the
 step's number, trains that step and returns what the script would see of it: nested tensors and plain values.
@@ -62,7 +63,7 @@ def training(model, optim, **more):
 
 @kind("Modules, optimizers and schedulers")
 def usual():
-    model = DistributedDataParallel(network().append(nn.BatchNorm1d(4)))
+    model = steady_ddp(network().append(nn.BatchNorm1d(4)))
     optim = torch.optim.AdamW(model.parameters(), 0.01)
     return training(model, optim, schedule=torch.optim.lr_scheduler.OneCycleLR(optim, 0.1, 20))
 

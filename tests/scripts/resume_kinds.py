@@ -1,7 +1,7 @@
-"""Takes the kinds of kinds.py through a resume: resume_kinds.py KIND...
+"""Takes the kinds of kinds.py through a resume: resume_kinds.py [--seeds=FIRST,END] KIND...
 
 The first attempt notes what an undisturbed run sees. It then trains again with a save at each step, and its last rank
-is killed. Any later attempt resumes, and says whether it sees the same.
+is killed. Any later attempt resumes, and says whether it sees the same. Then the seeds are checked: see drawn.py.
 """
 
 import datetime
@@ -9,8 +9,10 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
+import drawn
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -50,15 +52,20 @@ def resume(name):
         if (done := ckpt.load(state)) is None:
             for number in range(1, SAVED + 1):
                 step(number)
+                collectives = dist.group.WORLD._get_sequence_number_for_group()
                 ckpt.save(number, state)
+                assert dist.group.WORLD._get_sequence_number_for_group() == collectives, f"{name} gathers to save"
             return False
     same = done == SAVED and "\n".join(watch(step, SAVED + 1)) == note.read_text()
     print(f"{name} from {ckpt.resumed.source}: {'exact' if same else 'differs'}")
     return True
 
 
+seeds = range(*map(int, sys.argv.pop(1)[8:].split(","))) if sys.argv[1].startswith("--seeds=") else ()
 resumed = [resume(name) for name in sys.argv[1:]]
 dist.barrier()
-if not any(resumed) and rank == dist.get_world_size() - 1:
+if not all(resumed) and rank == dist.get_world_size() - 1:
     os.kill(os.getpid(), signal.SIGKILL)
 dist.barrier()
+for seed in seeds:
+    print(f"seed {seed}: {'compared' if drawn.check(seed, partial(Checkpointer, f'drawn/{seed}')) else 'loaded'}")

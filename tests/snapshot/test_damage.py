@@ -137,7 +137,7 @@ def test_a_record_that_is_too_long_or_points_outside_is_refused(node, change, me
 def test_a_value_that_cannot_be_saved_leaves_earlier_snapshots_whole(node):
     ckpt = node.open()
     ckpt.save(1, numbered(1))
-    for value, what in [(lambda: 0, "a builtins.function"), (torch.eye(2).to_sparse(), "is a sparse")]:
+    for value, what in [(lambda: 0, "a builtins.function"), (torch.eye(2, device="meta"), "is a nested")]:
         with pytest.raises(StateError, match=rf"deep\.0\.er.* {what}"):
             ckpt.save(2, numbered(2) | {"deep": [{"er": value}]})
     assert node.resume() == 1

@@ -12,10 +12,13 @@ from torch import nn
 
 from slurmflash.ckpt.convert import formats
 from slurmflash.ckpt.convert.outside import Lazy, map_leaves
-from slurmflash.ckpt.load.restore import Restore, listed
+from slurmflash.ckpt.load.plan import listed
+from slurmflash.ckpt.load.restore import Restore
 from slurmflash.ckpt.load.saved import Saved
-from slurmflash.ckpt.state import values
-from slurmflash.ckpt.state.objects import WRAPPED, Parameters, Replicated
+from slurmflash.ckpt.state import composite, values
+from slurmflash.ckpt.state.fsdp1 import FlatShard
+from slurmflash.ckpt.state.notes import Notes
+from slurmflash.ckpt.state.objects import WRAPPED, Parameters, Replicated, parameters_of
 from slurmflash.ckpt.state.shards import Box
 from slurmflash.ckpt.state.walk import Walk
 from slurmflash.errors import StateError
@@ -25,8 +28,9 @@ from slurmflash.snapshot.format import index
 class _Tensors:
     """What `Restore` asks of a reader."""
 
-    def __init__(self, name: str, tensors: Mapping[str, Lazy]) -> None:
+    def __init__(self, name: str, tensors: Mapping[str, Lazy], notes: Notes) -> None:
         self.name = name
+        self.notes = notes
         self.partitioned: Collection[str] = ()
         self._tensors = tensors
 
@@ -63,7 +67,8 @@ def init_from(
         walk = Walk(map_leaves(entries, stand_in), 1, pickled)
         tensors = {key: lazies.get(id(t)) or Lazy.of(key, t) for key, t in zip(walk.keys, walk.tensors, strict=True)}
         left = [str(key) for key in state if key not in entries]
-        restore = Restore(_Tensors(path, tensors), {*skip, *left}, pickled, strict=strict, casts=True)
+        source = _Tensors(path, tensors, {"classes": walk.notes["classes"]})
+        restore = Restore(source, {*skip, *left}, pickled, strict=strict, casts=True)
         restore.into(state, Saved("", walk.tree, lambda: [walk.tree]))
     return [str(key) for key in entries]
 
@@ -82,7 +87,7 @@ def _entries(state: Mapping[Any, Any], found: dict[Any, Any], path: str) -> dict
         if isinstance(node, nn.Module) and (below := _below(flat, key)):
             entries[key] = _tied(_unwrapped(below, parameters.view(node).names), node, parameters)
         elif isinstance(node, torch.optim.Optimizer) and isinstance(found.get(key), Mapping):
-            entries[key] = _by_name(found[key], [name for _, name, _ in parameters.of(node)], f"{key} in {path}")
+            entries[key] = _by_name(found[key], parameters.naming(parameters_of(node)).names, f"{key} in {path}")
         elif key in found:
             entries[key] = found[key]
     if state and not entries:
@@ -95,7 +100,7 @@ def _entries(state: Mapping[Any, Any], found: dict[Any, Any], path: str) -> dict
 def _flat(node: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, child in node.items():
-        if isinstance(child, Mapping) and not str(key).endswith("_extra_state"):
+        if isinstance(child, Mapping) and composite.KIND not in child and not str(key).endswith("_extra_state"):
             flat |= _flat(child, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = child
@@ -119,7 +124,7 @@ def _tied(flat: dict[str, Any], module: nn.Module, parameters: Parameters) -> di
     """safetensors keeps only one of the names of a tied weight."""
     view = parameters.view(module)
     named = list(zip(view.names, view.state.values(), strict=True))
-    have = {id(tensor): flat[name] for name, tensor in named if name in flat and isinstance(tensor, torch.Tensor)}
+    have = {id(t): flat[name] for name, t in named if name in flat and isinstance(t, torch.Tensor | FlatShard)}
     return {name: have[id(tensor)] for name, tensor in named if id(tensor) in have} | flat
 
 

@@ -3,13 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 
 from slurmflash.ckpt import memory
 from slurmflash.ckpt.memory import Mappings
+from slurmflash.ckpt.state.notes import Notes, merged
 from slurmflash.ckpt.state.shards import Box
 from slurmflash.ckpt.state.values import dtype_of
 from slurmflash.errors import DamagedError, StateError
@@ -68,6 +69,11 @@ class SourceReader:
     def partitioned(self) -> Collection[str]:
         """The optimizers of whose state this rank saved only its share."""
         return () if self.rank is None else self.index_of(self.rank).get("partitioned", ())
+
+    @cached_property
+    def notes(self) -> Notes:
+        ranks = self.source.about.ranks if self.rank is None else [self.rank]
+        return merged(self.index_of(rank).get("notes", {}) for rank in ranks)
 
     def describe(self, key: str) -> index.Item:
         return (self._mine().get(key) or self._anyones(key))[0].item

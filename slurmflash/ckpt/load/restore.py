@@ -1,41 +1,46 @@
-"""Fills a state from a snapshot, in two passes, so that a mismatch is found before anything is changed."""
+"""Fills a state from a snapshot.
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+The script's containers and tensors are filled in place, as it may have other names for them. An object with its own
+`load_state_dict` is given new ones instead, as by `torch.load`, since it may clear those that it has.
+"""
+
+import copy
+import functools
+import re
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from slurmflash.ckpt.load.inplace import Address, address, has_data, has_objects, load_optimizer, refill
+from slurmflash.ckpt.load import held
+from slurmflash.ckpt.load.aliases import Aliases, has_data, writable
+from slurmflash.ckpt.load.modules import load_module
+from slurmflash.ckpt.load.optimizers import OptimizerLoad, addresses_kept
+from slurmflash.ckpt.load.plan import LoadPlan, Tensors
 from slurmflash.ckpt.load.saved import Saved
-from slurmflash.ckpt.state import shards, values
-from slurmflash.ckpt.state.objects import (
-    Parameters,
-    Replicated,
-    find,
-    local_optimizer,
-    resizes_itself,
-    state_of,
-    stateful,
-)
+from slurmflash.ckpt.state import composite, containers, shards, values
+from slurmflash.ckpt.state.notes import Start
+from slurmflash.ckpt.state.objects import Replicated, find, parameters_of, stateful
 from slurmflash.errors import StateError
 from slurmflash.snapshot.format import index
 
-_NAMED = 5
+_PER_GROUP = re.compile(r"(lrs?|lambdas|momentums|values)$")  # the names of schedulers' lists with an item per group
 
 
-class Tensors(Protocol):
-    """Where the data comes from: see `reader.Reader`."""
+@dataclass
+class _Receiver:
+    """An object whose `load_state_dict` is going to be given what is being built."""
 
-    name: str
-
-    @property
-    def partitioned(self) -> Collection[str]: ...
-    def describe(self, key: str) -> index.Item: ...
-    def reads(self, key: str, box: shards.Box, target: torch.Tensor) -> list[Any]: ...
-    def execute(self, reads: list[Any]) -> None: ...
+    path: str
+    sharded: Collection[int] = ()  # the storages of the DTensors in its modules and optimizers
+    differences: list[str] = field(default_factory=list)
+    copies: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)  # its tensors, and their stand-ins
 
 
 class Restore:
@@ -43,249 +48,338 @@ class Restore:
         self, reader: Tensors, skip: Collection[str], allow_pickle: bool, *, strict: bool = True, casts: bool = False
     ) -> None:
         """Unless `strict`, the checkpoint may have more than the state. `casts` admits other floating types."""
-        self._reader = reader
-        self._skip = skip
+        self._plan = LoadPlan(reader, skip, strict=strict, casts=casts)
         self._allow_pickle = allow_pickle
-        self._strict = strict
-        self._casts = casts
-        self._reads: list[Any] = []
-        self._afterwards: list[Callable[[], Any]] = []
-        self._trials: list[tuple[list[Any], Callable[[], Any]]] = []  # reads, and a `load_state_dict` that may refuse
-        self._resized: list[str] | None = None  # within an object that loads itself: the shapes that differ
-        self._parameters = Parameters({})
-        self._owners: dict[Address, torch.Tensor | None] = {}  # the memory of modules and optimizers, and who fills it
-        self._unclaimed: set[Address] = set()  # of the optimizers
-        self._refilled: set[int] = set()
+        self._class_named = functools.cache(containers.class_named)
+        self._state_dicts: dict[int, Any] = {}  # of the objects that load themselves
+        self._trained: set[int] = set()  # the optimizers' parameters
+        self._orders: dict[int, list[int]] = {}  # of each optimizer's groups among the saved ones
 
-    def into(self, state: MutableMapping[Any, Any], saved: Saved) -> None:
-        self._parameters = Parameters(state)
-        views = [self._parameters.view(module) for _, module in find(state, nn.Module)]
-        in_modules = {address(t) for view in views for t in view.state.values() if has_data(t)}
-        held = [t for _, optimizer in find(state, torch.optim.Optimizer) for t in state_of(optimizer)]
-        self._unclaimed = {address(t) for t in held if has_data(t) and t.ndim} - in_modules
-        self._owners = dict.fromkeys(in_modules | self._unclaimed)
+    def into(self, state: MutableMapping[Any, Any], saved: Saved, start: Start | None = None) -> None:
+        plan = self._plan
+        plan.aim_at(state, start)
+        self._trained = {id(p) for _, optimizer in find(state, Optimizer) for p in parameters_of(optimizer)}
+        loose = list(self._claim_for_objects(state, "", None))
+        for path, node in sorted(loose, key=lambda pair: plan.aliases.shared(pair[0])) if plan.aliases else ():
+            plan.aliases.claim(node, path)
+        plan.aliases.close_offers()
         if state:
-            self._container(state, saved)
-        self._finish()
+            parts = self._parts(state, saved, None, fixed=True)
+            gone, changed = state.keys() - parts.keys(), {k: v for k, v in parts.items() if state.get(k, self) is not v}
+            plan.actions += [partial(state.update, changed), *(partial(state.pop, key) for key in gone)]
+        plan.run()
 
     def value(self, saved: Saved) -> Any:
-        value = self._build(saved, None)
-        self._finish()
+        value = self._load(None, saved, None)
+        self._plan.run()
         return value
 
-    def _finish(self) -> None:
-        for reads, load in self._trials:
-            self._reader.execute(reads)
-            load()
-        self._reader.execute(self._reads)
-        for action in self._afterwards:
-            action()
-
-    def _fill(self, node: Any, saved: Saved) -> Any:
-        """What stands in the node's place afterwards: the node itself, if it is filled in place."""
+    def _claim_for_objects(self, node: Any, path: str, owner: str | None) -> Iterator[tuple[str, Any]]:
+        """Objects' own tensors and containers come first. Yields the others."""
+        plan = self._plan
+        below: Mapping[Any, Any] = {}
         if isinstance(node, Replicated):
-            self._afterwards.append(partial(setattr, node, "value", self._fill(node.value, saved)))
-        elif isinstance(node, torch.Tensor):
-            self._tensor(node := self._unaliased(node), saved)
+            yield from self._claim_for_objects(node.value, path, owner)
+        elif isinstance(node, nn.Module) or (isinstance(node, Optimizer) and self._is_named(node, path)):
+            for name, tensor in held.by_name(node, plan.parameters):
+                skipped = plan.skip and f"{path}.{name}.".startswith(tuple(f"{key}." for key in plan.skip))
+                plan.aliases.claim(tensor, "" if skipped else f"{path}.{name}", force=True)
+        elif stateful(node):
+            if path not in plan.skip:
+                yield from self._claim_for_objects(self._state_dict(node), path, path)
+        elif isinstance(node, torch.Tensor | np.ndarray) or containers.container_of(node.__class__):
+            below = containers.children(node)
+            if path in plan.skip:
+                plan.aliases.claim(node, "", force=True)
+            elif owner is not None:
+                plan.aliases.claim(node, path, force=True, offer=plan.aliases.shared(path, owner))
+            elif not isinstance(node, tuple):
+                yield path, node
+        passed = (
+            (int, float, str) if owner is not None or plan.aliases or plan.skip else (int, float, str, torch.Tensor)
+        )
+        for key, child in below.items() if path not in plan.skip else ():
+            if type(child) not in passed:
+                yield from self._claim_for_objects(child, f"{path}.{key}" if path else str(key), owner)
+
+    def _state_dict(self, node: Any) -> Any:
+        if id(node) not in self._state_dicts:
+            self._state_dicts[id(node)] = (node, node.state_dict())
+        return self._state_dicts[id(node)][1]
+
+    def _is_named(self, optimizer: Optimizer, path: str) -> bool:
+        return self._plan.notes.get("objects", {}).get(path) != "own" and hasattr(optimizer, "state")
+
+    def _load(self, node: Any, saved: Saved, receiver: _Receiver | None, *, fixed: bool = True) -> Any:
+        """What stands in the node's place afterwards: the node itself, if it is filled in place.
+
+        If `fixed`, a tensor keeps its shape and a dict its tensors, unless they are known to have changed in training.
+        """
+        plan, tag = self._plan, saved.tag
+        if isinstance(node, Replicated):
+            plan.actions.append(partial(setattr, node, "value", self._load(node.value, saved, receiver)))
+        elif saved.is_composite and not stateful(node):
+            return self._loose_composite(node, saved, receiver)
+        elif isinstance(node, torch.Tensor) or (tag == "tensor" and not stateful(node)):
+            return self._tensor(node, saved, receiver, fixed and not plan.same_start)
         elif isinstance(node, nn.Module):
-            self._module(node, saved)
-        elif isinstance(node, torch.optim.Optimizer) and saved.has("param_groups"):
-            self._optimizer(node, saved)
+            load_module(plan, node, saved, partial(self._new, saved.path))
+        elif isinstance(node, Optimizer) and self._is_named(node, saved.path) and _has_state_and_groups(saved):
+            self._orders[id(node)] = OptimizerLoad(plan, node, saved, partial(self._new, saved.path)).order
         elif stateful(node):
             self._stateful(node, saved)
-        elif has_objects(node):
-            return self._container(node, saved)
         else:
-            value = self._build(saved, node)
-            if not refill(node, value, self._afterwards, self._refilled):
-                return value
+            return self._container(node, saved, receiver, fixed)
         return node
 
-    def _unaliased(self, tensor: torch.Tensor) -> torch.Tensor:
-        """An entry that begins as `model.state_dict()`, for the best weights so far, must not overwrite the model."""
-        if has_data(tensor) and self._owners.get(address(tensor), tensor) is not tensor:
-            return tensor if isinstance(tensor, nn.Parameter) else torch.empty_like(tensor)
-        return tensor
+    def _new(self, path: str, saved: Saved, like: Any) -> Any:
+        """For the `load_state_dict` of the module or optimizer at `path`."""
+        if saved.tag == "tensor":
+            return self._plan.new(saved, like)
+        return self._composite(like, saved) if saved.is_composite else self._load(None, saved, _Receiver(path))
+
+    def _tensor(self, node: Any, saved: Saved, receiver: _Receiver | None, fixed: bool) -> Any:
+        plan, path = self._plan, saved.path
+        if not isinstance(node, torch.Tensor):
+            if fixed and not receiver and _holds_objects(node):
+                raise plan.mismatch(f"{path} is a tensor in the checkpoint, but not in the state")
+            return self._reread(saved, partial(plan.new, saved), receiver)
+        trained = id(node) in self._trained or (isinstance(node, nn.Parameter) and not receiver)
+        if difference := plan.difference(saved, node.shape, node.dtype):
+            if trained or (fixed and not receiver and node.numel()):
+                raise plan.mismatch(difference)
+            if receiver and saved.tag == "tensor" and node.numel():
+                receiver.differences.append(difference)
+            return plan.new(saved, node) if saved.tag == "tensor" else self._container(None, saved, receiver, False)
+        if receiver and has_data(node) and shards.storage_id(shards.local(node)) in receiver.sharded:
+            plan.fill(node, saved)  # there may be no room for a second copy, and torch's loaders clear nothing
+            return node
+        if trained or ((not receiver or plan.aliases.shared(path, receiver.path)) and plan.may_fill(node, saved)):
+            self._reread(saved, partial(plan.fill, node, saved), receiver, trained)
+            return node
+        new = self._reread(saved, partial(plan.new, saved, node), receiver)
+        if receiver and has_data(node) and writable(node) and plan.aliases.claim(node, path, offer=False):
+            receiver.copies.append((node, new))
+        return new
+
+    def _reread(self, saved: Saved, read: Any, receiver: _Receiver | None, trained: bool = False) -> Any:
+        """Memory that the script shares with an object is read again at the end, in case the object has cleared it."""
+        plan, first = self._plan, len(self._plan.reads)
+        value = read()
+        if receiver and (trained or plan.aliases.shared(saved.path, receiver.path)):
+            plan.last.append(partial(plan.reader.execute, plan.reads[first:]))
+        return value
+
+    def _loose_composite(self, node: Any, saved: Saved, receiver: _Receiver | None) -> Any:
+        new = self._composite(node, saved)
+        if self._plan.aliases.shared(saved.path):
+            node = self._shared_object(node, saved, partial(held.takes, new=new))
+        fill = partial(held.copy_composite, node, new) if held.takes(node, new) else None
+        return self._placed(node, fill, lambda: new, saved, receiver)
+
+    def _composite(self, like: Any, saved: Saved) -> Any:
+        """It is read at once, as its constructor may look at the values."""
+        plan, apart = self._plan, copy.copy(self)
+        sharding = saved.child("__shard__").node.get("like") if "__shard__" in saved.node else None
+        like = like if isinstance(like, torch.Tensor) else plan.module_tensor(sharding)
+        if like is not None:
+            plan.check_shard(like, saved)
+        apart._plan = copy.copy(plan)
+        vars(apart._plan).update(aliases=Aliases({}), first=[], reads=[], actions=[], last=[])
+        parts = {name: apart._load(None, saved.child(name), None) for name in saved.names() if name != "__shard__"}
+        apart._plan.run()
+        tensor = composite.unflatten(parts)
+        if not isinstance(like, shards.dtensor_class()):
+            return tensor
+        return type(like).from_local(tensor, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     def _stateful(self, node: Any, saved: Saved) -> None:
         """Its tensors may have grown. Only the object knows whether that is right, so then it is asked first."""
-        outer, first, resized = self._resized, len(self._reads), list[str]()
-        self._resized = resized
-        loaded = self._build(saved, node.state_dict())
-        self._resized = outer
+        plan = self._plan
+        outer, plan.reads, plan.actions = (plan.reads, plan.actions), [], []
+        receiver = _Receiver(saved.path, held.sharded_storages(node))
+        own = self._state_dict(node)
+        loaded = self._load(own, saved, receiver, fixed=False)
+        (reads, actions), (plan.reads, plan.actions) = (plan.reads, plan.actions), outer
+
+        def load() -> None:
+            for action in actions:
+                action()
+            if order := self._orders.get(id(getattr(node, "optimizer", None))):
+                _reorder(loaded, order)
+            with addresses_kept(held.optimizers(node)), held.filled_if_ignored(node, receiver.copies):
+                node.load_state_dict(loaded)
 
         def trial() -> None:
+            plan.reader.execute(reads)
             try:
-                node.load_state_dict(loaded)
+                load()
             except (RuntimeError, ValueError, AssertionError) as error:
-                raise StateError(
-                    f"cannot load {self._reader.name}: {resized[0]}, and {saved.path} says: {error}"
-                ) from None
+                told = f"{receiver.differences[0]}, and {saved.path} says: {error}"
+                raise StateError(f"cannot load {plan.reader.name}: {told}") from None
 
-        if resized:
-            self._trials.append((self._reads[first:], trial))
-            del self._reads[first:]
+        if receiver.differences:
+            plan.first.append(trial)
         else:
-            self._afterwards.append(partial(node.load_state_dict, loaded))
+            plan.reads += reads
+            plan.actions.append(load)
 
-    def _container(self, node: Any, saved: Saved) -> Any:
-        children = dict(node) if isinstance(node, Mapping) else dict(enumerate(node))
-        filled = {key: self._fill(children[key], saved.child(key)) for key in self._match(children, saved)}
-        changed = {key: value for key, value in filled.items() if value is not children[key]}
-        if isinstance(node, tuple):
-            return tuple((children | changed).values()) if changed else node
-        self._afterwards += [partial(node.__setitem__, key, value) for key, value in changed.items()]
+    def _container(self, node: Any, saved: Saved, receiver: _Receiver | None, fixed: bool) -> Any:
+        plan, path, aliases = self._plan, saved.path, self._plan.aliases
+        name = plan.notes.get("classes", {}).get(path)
+        if not saved.tag and not name and type(node) in (int, float, str, bool, type(None)):
+            return saved.leaf()
+        if aliases.shared(path):
+            node = self._shared_object(node, saved, partial(self._is_like, name=name, saved=saved))
+        fixed = fixed and not receiver and not isinstance(node, deque) and _holds_objects(node)
+        fill: Any
+        if saved.tag == "ndarray":
+            value = plan.new(saved).numpy()
+            fill = partial(np.copyto, node, value) if held.array_takes(node, value) else None
+        elif index.children(saved.node) is None:
+            if fixed and saved.tag != "pickle" and (not plan.same_start or _holds_objects(node, tensors=False)):
+                raise plan.mismatch(f"{path} holds tensors or objects in the state, but not in the checkpoint")
+            value = index.value(saved.leaf(), partial(values.decode, path=path, allow_pickle=self._allow_pickle))
+            value = self._made(node, name, value)
+            fill = held.filler(node, value) if saved.tag == "pickle" else None
+        else:
+            return self._with_parts(node, name, saved, receiver, fixed)
+        return self._placed(node, fill, lambda: value, saved, receiver)
+
+    def _with_parts(self, node: Any, name: str | None, saved: Saved, receiver: _Receiver | None, fixed: bool) -> Any:
+        container = containers.container_of(node.__class__)
+        if container is None or not self._is_like(node, name, saved):
+            if fixed and (not self._plan.same_start or _holds_objects(node, tensors=False)):
+                raise self._plan.mismatch(
+                    f"{saved.path} is a {type(node).__name__} in the state, but was saved as none"
+                )
+            node, container, fixed = None, None, False
+        parts = index.container(saved.node, self._parts(node, saved, receiver, fixed=fixed))
+        fill = partial(container.fill, node, parts) if container and container.fill else None
+        if container and container.fill and container.opaque:
+            try:
+                container.fill(copy.deepcopy(node), parts)
+            except (ValueError, TypeError, LookupError, RuntimeError, AttributeError) as error:
+                raise self._plan.mismatch(f"{saved.path} does not take the saved state: {error}") from None
+        elif container and not fill and not container.opaque and held.has_these(node, parts):
+            return node
+        return self._placed(node, fill, lambda: self._made(node, name, parts), saved, receiver)
+
+    def _placed(self, node: Any, fill: Any, make: Any, saved: Saved, receiver: _Receiver | None) -> Any:
+        """The node, to be filled; or else a new object."""
+        plan, container = self._plan, containers.container_of(node.__class__)
+        lent = not receiver or plan.aliases.shared(saved.path, receiver.path) or (container and container.opaque)
+        if fill and lent and plan.aliases.claim(node, saved.path):
+            plan.actions.append(fill)
+            plan.last += [fill] if receiver else []  # in case that has cleared it
+        elif (node := plan.aliases.settled(saved.path)) is None:
+            node = make()
+        plan.aliases.settle(saved.path, node)
         return node
 
-    def _match(self, keys: Collection[Any], saved: Saved) -> list[Any]:
-        """The keys to fill. Raises unless the state and the checkpoint have the same."""
-        wanted = [key for key in keys if not self._skipped(saved, key)]
-        missing = [key for key in wanted if not saved.has(key)]
-        extra = [key for key in self._due(saved) if key not in keys and not self._skipped(saved, key)]
-        if missing or extra:
-            sides = {"the state, but not in the checkpoint": missing, "the checkpoint, but not in the state": extra}
-            told = [f"in {side}: {listed([saved.path_of(k) for k in found])}" for side, found in sides.items() if found]
-            raise self._mismatch(f"{'; '.join(told)}. To leave keys out, use load(state, skip=[...])")
-        return wanted
+    def _shared_object(self, node: Any, saved: Saved, suits: Callable[[Any], bool]) -> Any:
+        """The object to fill for an entry that stood in several places: one of the script's own, if any suits."""
+        plan, aliases = self._plan, self._plan.aliases
+        if not plan.same_start and suits(node) and aliases.claim(node, saved.path, offer=False):
+            return node  # the script may keep them apart now
+        if (settled := aliases.settled(saved.path)) is not None:
+            return settled
+        return next(filter(suits, aliases.offered(saved.path)), node)
 
-    def _due(self, saved: Saved) -> list[Any]:
-        return saved.due_names() if self._strict else []
+    def _is_like(self, node: Any, name: str | None, saved: Saved) -> bool:
+        """Whether the node is of the saved class, or can take its place."""
+        if (container := containers.container_of(node.__class__)) is None:
+            return saved.tag == "ndarray" and isinstance(node, np.ndarray)
+        if name == containers.class_name(node):
+            return True
+        if self._plan.same_start and not name:
+            return type(node) in containers.BUILT_IN and type(node).__name__ == saved.tag
+        mappings = isinstance(node, Mapping) and saved.tag in index.MAPPINGS and not container.opaque
+        if name and (self._plan.same_start or not mappings):
+            try:
+                self._class_named(name)
+                return False
+            except StateError:  # it has been moved or renamed
+                pass
+        if container.opaque and not name and "objects" in self._plan.notes:
+            return False
+        parts = container.parts(node)
+        if isinstance(parts, Mapping):
+            return saved.tag in index.MAPPINGS
+        return saved.tag == type(parts).__name__ or (saved.tag in ("list", "tuple") and _holds_objects(node))
 
-    def _skipped(self, saved: Saved, key: Any) -> bool:
-        return bool(self._skip) and saved.path_of(key) in self._skip
+    def _made(self, like: Any, name: str | None, parts: Any) -> Any:
+        if name:
+            cls = type(like) if name == containers.class_name(like) else self._class_named(name)
+            parts = containers.make(cls, name, parts)
+        if isinstance(like, defaultdict) and type(parts) in (dict, defaultdict):
+            return defaultdict(like.default_factory, parts)
+        return parts
 
-    def _tensor(self, tensor: torch.Tensor, saved: Saved) -> None:
-        if saved.tag != "tensor":
-            raise self._mismatch(f"{saved.path} is a tensor in the state, but not in the checkpoint")
-        item = self._reader.describe(saved.path)
-        if item.shape != tuple(tensor.shape):
-            raise self._mismatch(self._other_shape(tensor, saved))
-        cast = self._casts and tensor.is_floating_point() and values.dtype_of(item.dtype).is_floating_point
-        if item.dtype != (dtype := values.dtype_name(tensor.dtype)) and not cast:
-            raise self._mismatch(f"{saved.path} is {item.dtype} in the checkpoint, but {dtype} in the state")
-        if (box := shards.box_of(tensor, saved.path)) and (target := shards.local(tensor).detach()).numel():
-            self._reads += self._reader.reads(saved.path, box, target)
-
-    def _other_shape(self, tensor: torch.Tensor, saved: Saved) -> str:
-        """How a tensor's shape differs from the saved one, if it does."""
-        if saved.tag != "tensor" or (shape := self._reader.describe(saved.path).shape) == tuple(tensor.shape):
-            return ""
-        return f"{saved.path} has shape {list(shape)} in the checkpoint, but {list(tensor.shape)} in the state"
-
-    def _build(self, saved: Saved, like: Any) -> Any:
-        """The saved value, in its own structure. Where `like` has a tensor in the same place, that is used."""
-        tag = saved.tag
-        if tag == "tensor" and isinstance(like, torch.Tensor) and like.numel():
-            sharded = isinstance(like, shards.dtensor_class())
-            if self._resized is None or sharded or not (differs := self._other_shape(like, saved)):
-                self._tensor(like := self._unaliased(like), saved)
-                return like
-            self._resized.append(differs)
-        if tag in ("tensor", "ndarray"):
-            item = self._reader.describe(saved.path)
-            device = like.device if isinstance(like, torch.Tensor) and tag == "tensor" else "cpu"
-            tensor = torch.empty(item.shape, dtype=values.dtype_of(item.dtype), device=device)
-            if tensor.numel():
-                self._reads += self._reader.reads(saved.path, shards.Box.whole(item.shape), tensor)
-            return tensor if tag == "tensor" else tensor.numpy()
-        if stateful(like):
-            return self._fill(like, saved)
-        if index.children(saved.node) is None or tag in ("set", "frozenset"):
-            decode = partial(values.decode, path=saved.path, allow_pickle=self._allow_pickle)
-            return index.value(saved.leaf(), decode)
-        known = like if isinstance(like, Mapping) else dict(enumerate(like)) if isinstance(like, list | tuple) else {}
-        built, factory = {}, like.default_factory if isinstance(like, defaultdict) else None
-        for key in saved.names():
-            if not self._skipped(saved, key):
-                built[key] = self._build(saved.child(key), known.get(key) if key in known or not factory else factory())
+    def _parts(self, node: Any, saved: Saved, receiver: _Receiver | None, *, fixed: bool) -> dict[Any, Any]:
+        """Those that the container has afterwards, by key or position."""
+        plan, known = self._plan, containers.children(node)
+        keyed, factory = saved.tag in index.MAPPINGS, node.default_factory if isinstance(node, defaultdict) else None
+        if saved.tag in ("set", "frozenset"):
+            saved.leaf()  # all ranks must agree, unless this one has its own
+        keys = self._keys(known, saved, bool(factory)) if fixed else saved.names()
+        parts: dict[Any, Any] = {}
+        for key in keys:
+            if plan.skipped(saved, key):
+                parts |= {key: known[key]} if key in known else {}
             elif key in known:
-                built[key] = known[key]
-        return defaultdict(factory, built) if factory and tag == "dict" else index.container(saved.node, built)
-
-    def _module(self, module: nn.Module, saved: Saved) -> None:
-        view = self._parameters.view(module)
-        keys = dict(zip(view.names, view.state, strict=True))
-        state: Any = view.state.copy()
-        if hasattr(view.state, "_metadata"):
-            state._metadata = view.state._metadata
-        for name in self._match(keys, saved):
-            current, child = state[keys[name]], saved.child(name)
-            plain = (
-                isinstance(current, torch.Tensor)
-                and not name.endswith("_extra_state")
-                and not nn.parameter.is_lazy(current)
-            )
-            if plain and not (self._other_shape(current, child) and resizes_itself(module, keys[name])):
-                self._tensor(current, child)
+                parts[key] = self._load(known[key], saved.child(key), receiver, fixed=fixed)
+            elif factory:
+                parts[key] = self._load(factory(), saved.child(key), receiver, fixed=False)
             else:
-                state[keys[name]] = self._build(saved.child(name), None)
-        # The tensors are in place by then. This runs the module's hooks, and sets its extra state.
-        self._afterwards.append(partial(module.load_state_dict, state))
+                plan.check_keys(saved, [], [key] if node is not None and plan.has_objects(saved.path_of(key)) else [])
+                parts[key] = self._load(None, saved.child(key), receiver)
+        return parts | {key: known[key] for key in known if keyed and plan.skipped(saved, key)}
 
-    def _optimizer(self, optimizer: torch.optim.Optimizer, saved: Saved) -> None:
-        """A fresh optimizer has no state to load into, so its tensors are made here, like its parameters."""
-        named = self._parameters.of(optimizer)
-        entries = saved.child("state")
-        known = {name for _, name, _ in named}
-        if extra := [entries.path_of(name) for name in self._due(entries) if name not in known]:
-            if extra := [path for path in extra if path not in self._skip]:
-                raise self._mismatch(f"in the checkpoint, but not among the optimizer's parameters: {listed(extra)}")
-        # A parameter that this rank had before, but without state, has none now: it never had a gradient.
-        own = set(entries.due_names())
-        groups = () if saved.path in self._reader.partitioned else saved.own("param_groups") or ()
-        had = {name for group in groups for name in group.get("params", ())}
-        inner = local_optimizer(optimizer)
-        mine = {id(parameter) for group in inner.param_groups for parameter in group["params"]}
-        state = {}
-        for position, (parameter, name, _) in enumerate(named):
-            if id(parameter) not in mine:
-                continue
-            if self._skipped(saved, "state") or self._skipped(entries, name):
-                if parameter in inner.state:
-                    state[position] = inner.state[parameter]
-            elif name in own or (name not in had and entries.has(name)):
-                entry, live = entries.child(name), inner.state.get(parameter, {})
-                like = {key: self._like(parameter, live.get(key), entry.child(key)) for key in entry.names()}
-                state[position] = self._build(entry, like)
-        rest = {
-            key: self._build(saved.child(key), None) for key in saved.names() if key not in ("state", "param_groups")
-        }
-        loaded = {**rest, "state": state, "param_groups": self._groups(optimizer, saved)}
-        self._afterwards.append(partial(load_optimizer, optimizer, [parameter for parameter, _, _ in named], loaded))
-
-    def _like(self, parameter: Any, live: Any, saved: Saved) -> torch.Tensor | None:
-        if saved.tag != "tensor" or not (item := self._reader.describe(saved.path)).shape:
-            return None
-        dtype = values.dtype_of(item.dtype)
-        if has_data(live) and (live.shape, live.dtype) == (item.shape, dtype) and address(live) in self._unclaimed:
-            self._unclaimed.remove(where := address(live))  # only once, as entries may begin as one tensor
-            self._owners[where] = live.detach()
-            return self._owners[where]
-        for model in (parameter, live):
-            if has_data(model) and tuple(model.shape) == item.shape:
-                return torch.empty_like(model, dtype=dtype)
-        if isinstance(parameter, shards.dtensor_class()) and item.role == "part":  # as Adafactor's row statistics
-            return parameter.new_empty(item.shape, dtype=dtype)  # type: ignore[no-any-return]
-        return None
-
-    def _groups(self, optimizer: torch.optim.Optimizer, saved: Saved) -> list[dict[str, Any]]:
-        stored = saved.child("param_groups")
-        keep = self._skipped(saved, "param_groups")
-        if not keep and len(stored.names()) != len(optimizer.param_groups):
-            counts = f"{len(stored.names())} groups in the checkpoint, but {len(optimizer.param_groups)} in the state"
-            raise self._mismatch(f"{stored.path} has {counts}")
-        groups, count = [], 0
-        for number, live in enumerate(optimizer.param_groups):
-            group, options = stored.child(number), dict(live)
-            for key in [] if keep else group.names():
-                if key not in ("params", "param_names") and not self._skipped(group, key):
-                    options[key] = self._build(group.child(key), live.get(key))
-            groups.append(options | {"params": list(range(count, count := count + len(live["params"])))})
-        return groups
-
-    def _mismatch(self, what: str) -> StateError:
-        return StateError(f"cannot load {self._reader.name}: {what}. Nothing was changed")
+    def _keys(self, known: Mapping[Any, Any], saved: Saved, makes: bool) -> list[Any]:
+        """Of a container that holds tensors or objects. With `makes`, it makes the entries that it lacks."""
+        plan, top, keyed = self._plan, not saved.path, saved.tag in index.MAPPINGS
+        changed = bool(plan.same_start) and not (top and plan.notes.get("rebuilt"))  # in training
+        grows = changed or (not top and "objects" in plan.notes)
+        own = saved.due_names() if keyed else saved.names()
+        extra = (
+            [key for key in own if key not in known and not plan.skipped(saved, key)] if plan.strict or changed else []
+        )
+        gained = dict.fromkeys(key for key in extra if grows and (makes or not plan.has_objects(saved.path_of(key))))
+        absent = [
+            key for key in known if not plan.skipped(saved, key) and not saved.has(key, anyones=keyed and not changed)
+        ]
+        shrinks = changed or (grows and not keyed)
+        missing = [key for key in absent if not shrinks or _holds_objects([known[key]], tensors=False)]
+        plan.check_keys(
+            saved,
+            [key for key in missing if not saved.has(key)],
+            [key for key in extra if plan.strict and key not in gained],
+        )
+        keys = (known.keys() - absent) | {*gained, *missing}
+        return [key for key in dict.fromkeys([*([] if top else own), *known, *gained]) if key in keys]
 
 
-def listed(paths: Sequence[str]) -> str:
-    return ", ".join(paths[:_NAMED]) + (f" and {len(paths) - _NAMED} more" if len(paths) > _NAMED else "")
+def _has_state_and_groups(saved: Saved) -> bool:
+    return saved.has("state") and saved.has("param_groups")
+
+
+def _holds_objects(node: Any, *, tensors: bool = True) -> bool:
+    """Without `tensors`, only those tensors count that are trained."""
+    for child in containers.children(node).values():
+        if isinstance(child, torch.Tensor):
+            if tensors or isinstance(child, nn.Parameter):
+                return True
+        elif type(child) not in (int, float, str) and (stateful(child) or _holds_objects(child, tensors=tensors)):
+            return True
+    return False
+
+
+def _reorder(state: Any, order: list[int]) -> None:
+    """A scheduler has lists with an item for each of its optimizer's groups, which may now be in another order."""
+    for key, value in state.items() if isinstance(state, dict) and order != sorted(order) else ():
+        if isinstance(value, list) and len(value) == len(order) and _PER_GROUP.search(str(key)):
+            value[:] = [value[number] for number in order]
+        elif isinstance(value, list):
+            for inner in value:
+                _reorder(inner, order)

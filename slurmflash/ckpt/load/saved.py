@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from slurmflash.ckpt.load.reader import SourceReader, differs
+from slurmflash.ckpt.state.composite import KIND
 from slurmflash.snapshot.format import index
 
 _ABSENT: Any = object()
@@ -25,12 +26,12 @@ class Saved:
         return cls("", own, lambda: [reader.index_of(rank)["state"] for rank in reader.source.about.ranks])
 
     @cached_property
-    def _everyones(self) -> list[Any]:
+    def everyones(self) -> list[Any]:
         return self._others()
 
     @cached_property
     def _everyones_children(self) -> list[dict[Any, Any]]:
-        return [index.children(node) or {} for node in self._everyones]
+        return [index.children(node) or {} for node in self.everyones]
 
     @cached_property
     def _own_children(self) -> dict[Any, Any]:
@@ -39,7 +40,7 @@ class Saved:
     @property
     def node(self) -> Any:
         """The encoded form, from any one rank."""
-        return self._everyones[0] if self._own is _ABSENT else self._own
+        return self.everyones[0] if self._own is _ABSENT else self._own
 
     @property
     def tag(self) -> str:
@@ -49,8 +50,16 @@ class Saved:
         """This rank's own encoded child, or None."""
         return self._own_children.get(key)
 
-    def has(self, key: Any) -> bool:
-        return key in self._own_children or any(key in below for below in self._everyones_children)
+    def has(self, key: Any, *, anyones: bool = True) -> bool:
+        """Without `anyones`, other ranks are not asked if this one has a tree here."""
+        if key in self._own_children or not (anyones or self._own is _ABSENT):
+            return key in self._own_children
+        return any(key in below for below in self._everyones_children)
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether it is a tensor that was stored as a dict of dense ones."""
+        return isinstance(self.node, dict) and KIND in self.node
 
     def child(self, key: Any) -> "Saved":
         def others() -> list[Any]:
@@ -89,6 +98,6 @@ class Saved:
         return [key for key in first if all(key in below for below in rest)]
 
     def leaf(self) -> Any:
-        if self._own is _ABSENT and len(set(map(json.dumps, self._everyones))) > 1:
+        if self._own is _ABSENT and len(set(map(json.dumps, self.everyones))) > 1:
             raise differs(self.path)
         return self.node

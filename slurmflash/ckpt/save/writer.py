@@ -73,7 +73,7 @@ class Writer:
         """True if the worker is to park."""
         ahead, self._ahead = self._ahead, None
         call, layout = self._link.client.call, self._layout_for(opened, walk)
-        content = {"format": index.FORMAT, "generators": generators, "state": walk.tree}
+        content = {"format": walk.format, "generators": generators, "state": walk.tree, "notes": walk.notes}
         if walk.partitioned:
             content["partitioned"] = walk.partitioned
         text, arranged = index.write_index(content), layout.arranged

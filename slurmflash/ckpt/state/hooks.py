@@ -15,7 +15,7 @@ class StepHooks:
 
     def when_complete(self, state: Mapping[Any, Any], action: Callable[[], None]) -> None:
         """Acts now, or once every optimizer has made its state."""
-        fresh = {optimizer for optimizer in _optimizers(state) if not local_optimizer(optimizer).state}
+        fresh = {optimizer for optimizer in _optimizers(state) if not getattr(local_optimizer(optimizer), "state", 1)}
 
         def stepped(optimizer: Any, *_: Any) -> None:
             was_last = fresh == {optimizer}

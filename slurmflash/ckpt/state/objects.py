@@ -4,7 +4,7 @@ import functools
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -14,9 +14,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from slurmflash.ckpt.state import fsdp1
+from slurmflash.ckpt.state.containers import children
+from slurmflash.ckpt.state.fsdp1 import FlatShard
+from slurmflash.ckpt.state.shards import Ranks as Ranks
 from slurmflash.errors import StateError
 
-Ranks = tuple[int, ...]
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
@@ -25,24 +28,50 @@ class _Facts:
     keys: list[str]  # of the state dict, as the module gives them
     names: list[str]  # without wrappers
     replicas: list[Ranks | None]  # for a key inside DDP, the ranks of its group
+    sharded: bool  # by FSDP1
 
 
 _facts: weakref.WeakKeyDictionary[nn.Module, _Facts] = weakref.WeakKeyDictionary()
 
 
 class ModuleView:
-    def __init__(self, module: nn.Module) -> None:
-        try:
-            self.state = module.state_dict(keep_vars=True)
-        except TypeError:  # an override without arguments
-            self.state = module.state_dict()
+    """A module's `own` state dict, and the `state` that is stored. They differ only for the parameters of FSDP1."""
+
+    def __init__(self, module: nn.Module, gathered: bool) -> None:
+        facts = _facts.get(module)
+        self.units = fsdp1.units(module) if not gathered and (facts is None or facts.sharded) else []
+        with fsdp1.ungathered(self.units):
+            try:
+                self.own = module.state_dict(keep_vars=True)
+            except TypeError:  # an override without arguments
+                self.own = module.state_dict()
+        self.state = self.own
+        if self.units:
+            shards = {_unwrapped(key): shard for key, shard in fsdp1.shards_of(self.units).items()}
+            rest = [key for key in self.own if _unwrapped(key) not in shards and not key.endswith("._flat_param")]
+            self.state = shards | {key: self.own[key] for key in rest}
         keys = list(self.state)
-        if (facts := _facts.get(module)) is None or facts.keys != keys:
+        if facts is None or facts.keys != keys:
             traced = [_trace(module, key) for key in keys]
-            facts = _facts[module] = _Facts(keys, [name for name, _ in traced], [ranks for _, ranks in traced])
+            names, replicas = [name for name, _ in traced], [ranks for _, ranks in traced]
+            facts = _facts[module] = _Facts(keys, names, replicas, bool(fsdp1.units(module)))
         self.facts = facts
         self.names = facts.names
         self.replicas = facts.replicas
+
+    def tensors(self) -> Iterable[Any]:
+        """As an optimizer knows them."""
+        held = self.state.values()
+        return [value.parameter if isinstance(value, FlatShard) else value for value in held] if self.units else held
+
+
+def _unwrapped(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in WRAPPED)
+
+
+def name_in(module: nn.Module, key: str) -> str:
+    """What a key of its state dict, or a prefix of one, is stored as."""
+    return _trace(module, key)[0]
 
 
 def _trace(module: nn.Module, key: str) -> tuple[str, Ranks | None]:
@@ -59,17 +88,6 @@ def _trace(module: nn.Module, key: str) -> tuple[str, Ranks | None]:
             kept.append(part)
         current = getattr(current, part, None)
     return ".".join(kept), ranks
-
-
-def resizes_itself(module: nn.Module, key: str) -> bool:
-    """Whether the key's own module may take any shape, as a quantization observer does."""
-    owner: Any = module
-    for part in key.split(".")[:-1]:
-        owner = getattr(owner, part, None)
-    loader = getattr(type(owner), "_load_from_state_dict", nn.Module._load_from_state_dict)
-    return not loader.__module__.startswith("torch.nn.") and not isinstance(
-        getattr(owner, key.rpartition(".")[2], None), nn.Parameter
-    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,30 +122,49 @@ def _naming(known: _Known, ids: tuple[int, ...]) -> Naming:
 class Parameters:
     """The modules of one state, and from them the name and the replicas of each parameter."""
 
-    def __init__(self, state: Mapping[Any, Any]) -> None:
+    def __init__(self, state: Mapping[Any, Any], *, gathered: bool = False) -> None:
+        """With `gathered`, FSDP1 gives its own state dict."""
         self._state = state
+        self._gathered = gathered
         self._views: dict[int, ModuleView] = {}
-        self._known: _Known | None = None
 
     def view(self, module: nn.Module) -> ModuleView:
         if id(module) not in self._views:
-            self._views[id(module)] = ModuleView(module)
+            self._views[id(module)] = ModuleView(module, self._gathered)
         return self._views[id(module)]
 
-    def naming(self, optimizer: torch.optim.Optimizer) -> Naming:
-        """A parameter of no module in the state is named by its position."""
-        if self._known is None:
-            views = [(path, self.view(module)) for path, module in find(self._state, nn.Module)]
-            self._known = _known(tuple((path, v.facts, tuple(map(id, v.state.values()))) for path, v in views))
-        return _naming(self._known, tuple(map(id, _parameters(optimizer))))
+    @functools.cached_property
+    def modules(self) -> list[tuple[str, ModuleView]]:
+        return [(path, self.view(module)) for path, module in find(self._state, nn.Module)]
 
-    def of(self, optimizer: torch.optim.Optimizer) -> list[tuple[torch.Tensor, str, Ranks | None]]:
-        naming = self.naming(optimizer)
-        return list(zip(_parameters(optimizer), naming.names, naming.replicas, strict=True))
+    @functools.cached_property
+    def _known(self) -> _Known:
+        return _known(tuple((path, view.facts, tuple(map(id, view.tensors()))) for path, view in self.modules))
+
+    @functools.cached_property
+    def flat_shards(self) -> dict[int, dict[FlatShard, str]]:
+        """Under FSDP1: by the `id` of what an optimizer has, the original parameters in it and their names."""
+        found: dict[int, dict[FlatShard, str]] = {}
+        for _, view in self.modules:
+            for name, shard in zip(view.names, view.state.values(), strict=True) if view.units else ():
+                if isinstance(shard, FlatShard):
+                    found.setdefault(id(shard.parameter), {}).setdefault(shard, name)
+        return found
+
+    def naming(self, parameters: Iterable[torch.Tensor]) -> Naming:
+        """Of an optimizer's parameters. One of no module in the state is named by its position."""
+        return _naming(self._known, tuple(map(id, parameters)))
+
+    def stored_as(self, parameter: torch.Tensor, name: str) -> dict[str, FlatShard | None]:
+        """The names that a parameter's optimizer state is stored under: its own, or those of all that it holds."""
+        if not (shards := self.flat_shards.get(id(parameter))):
+            return {name: None}
+        prefix = name.removesuffix(next(iter(shards.values())))
+        return {prefix + own: shard for shard, own in shards.items()}
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
-    return chain.from_iterable(group["params"] for group in optimizer.param_groups)
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return list(chain.from_iterable(group["params"] for group in getattr(optimizer, "param_groups", ())))
 
 
 def find(node: Any, kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -136,9 +173,10 @@ def find(node: Any, kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, node
     elif isinstance(node, Replicated):
         yield from find(node.value, kind, path)
-    elif isinstance(node, Mapping | list | tuple):
-        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            if type(child) not in _LEAVES or isinstance(child, kind):
+    elif not stateful(node) and (below := children(node)):
+        passed = [leaf for leaf in _LEAVES if not issubclass(leaf, kind)]
+        for key, child in () if set(map(type, below.values())).issubset(passed) else below.items():
+            if type(child) not in passed:
                 yield from find(child, kind, f"{path}.{key}" if path else str(key))
 
 

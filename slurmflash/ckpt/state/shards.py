@@ -1,13 +1,15 @@
 """Which box of a tensor this rank has, and which other ranks have the same one."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from slurmflash.ckpt.state.objects import Ranks
 from slurmflash.errors import StateError
+
+Ranks = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Box:
 
 @dataclass(frozen=True)
 class Boxes:
-    """Stands in a state for a tensor that a framework shards by its own means. It can be saved, but not filled."""
+    """Stands in a state for a tensor that a framework shards by its own means."""
 
     shape: tuple[int, ...]
     parts: list[tuple[Box, torch.Tensor, Ranks]]  # by offset, each with all the ranks that save the same one
@@ -54,7 +56,7 @@ def box_of(tensor: Any, key: str) -> Box | None:
     """None if this rank is not in a DTensor's mesh."""
     if not isinstance(tensor, dtensor_class()):
         if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
-            raise StateError(f"{key} is a sparse, nested, quantized or meta tensor; only dense data is supported")
+            raise StateError(f"{key} is a nested, quantized or meta tensor, which is not supported")
         return Box.whole(tuple(tensor.shape))
     if any(placement.is_partial() for placement in tensor.placements):
         raise StateError(f"{key} is a Partial DTensor; redistribute it first")
@@ -71,3 +73,6 @@ def mesh_replicas(tensor: Any) -> Ranks:
     where = zip(tensor.placements, mesh.get_coordinate(), strict=True)
     ranks = mesh.mesh[tuple(slice(None) if placement.is_replicate() else at for placement, at in where)]
     return tuple(sorted(ranks.flatten().tolist()))
+
+
+storage_id: Callable[[torch.Tensor], int] = torch._C._storage_address  # type: ignore[attr-defined]

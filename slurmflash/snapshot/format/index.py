@@ -24,7 +24,7 @@ from slurmflash.errors import DamagedError, NewerFormatError
 from slurmflash.snapshot.format.model import Count
 from slurmflash.store.records import Record, decode
 
-FORMAT = 1
+FORMAT = 2  # of a rank's index. One is marked as 1 if it holds nothing that a reader of 1 would get wrong
 LENGTH = struct.Struct("<Q")
 LONGEST_TABLE = 1 << 30
 TAG = "$"
