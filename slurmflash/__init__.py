@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from slurmflash.errors import CheckpointError as CheckpointError
     from slurmflash.errors import SlurmflashError as SlurmflashError
     from slurmflash.errors import StateError as StateError
+    from slurmflash.proc.restart_point import restart_point as restart_point
     from slurmflash.progress import phase as phase
 
 _EXPORTS = {
@@ -25,6 +26,7 @@ _EXPORTS = {
     "replicated": "ckpt.state.objects",
     "accumulate": "data.accumulate",
     "ElasticSampler": "data.sampler",
+    "restart_point": "proc.restart_point",
     "phase": "progress",
     "CheckpointError": "errors",
     "SlurmflashError": "errors",

@@ -92,10 +92,16 @@ def read(data: bytes, since: int | None = None) -> Reading:
 
 class Board:
     def __init__(self, memory: mmap.mmap | bytearray) -> None:
-        self._memory = memory
         self._phases: dict[object, tuple[str, float]] = {}
-        self.cells = memoryview(memory)[:_NAME].cast("d")
+        self.move_to(memory)
         self.on_rest: Callable[[bool], None] = lambda _: None  # told when time stops and starts being a step's work
+
+    def move_to(self, memory: mmap.mmap | bytearray) -> None:
+        """A worker that goes on from a restart point has the board of an earlier one."""
+        self._memory = memory
+        self.cells = memoryview(memory)[:_NAME].cast("d")
+        if self._phases:
+            self._show_phase()
 
     def beat(self) -> None:
         self.cells[BEATS] += 1
@@ -143,11 +149,15 @@ def board() -> Board:
 
 @cache
 def _board_at(path: str) -> Board:
+    return Board(map_board(path))
+
+
+def map_board(path: str) -> mmap.mmap | bytearray:
     try:
         with open(path, "r+b") as file:
-            return Board(mmap.mmap(file.fileno(), SIZE))
+            return mmap.mmap(file.fileno(), SIZE)
     except (OSError, ValueError):
-        return Board(bytearray(SIZE))
+        return bytearray(SIZE)
 
 
 @contextlib.contextmanager

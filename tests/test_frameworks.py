@@ -105,7 +105,7 @@ def test_accelerate_with_the_fsdp_of_its_config_file(machine):
 
 
 def test_lightning(machine):
-    stops = live(machine, "lightning", {"out": ([], {})}, preload=["lightning"])
+    stops = live(machine, "lightning", {"out": ([], {})}, preload=[])
     names = sorted(path.name for path in (machine.folder / "out").glob("*.ckpt"))
     assert len(names) == 3 and "last.ckpt" in names, "the best two, and no last-v1.ckpt"
     assert os.path.exists(stops["out"].find("^best (.*)")[0])

@@ -59,6 +59,12 @@ class Worker:
     warm: bool = setting(True, "Fork workers from a parent that has imported torch.")
     preload: list[str] = setting([], "More modules for the warm parent to import, such as `[transformers]`.")
     compile_cache: bool = setting(True, "Keep the caches of `torch.compile` in `run.dir`, for spares and later jobs.")
+    standby_memory: float = setting(
+        0.1,
+        "The share of a node's memory, or of the job's limit there, that its standbys may take for imports. "
+        "0 keeps no standbys, not even at a restart point.",
+        least=0,
+    )
     max_restarts: int = setting(
         3,
         "Restarts after failures in a row with no new highest saved step. For a script that never saves "

@@ -2,6 +2,7 @@
 
 It talks to the agent in JSON datagrams. Each child leads a process group, which is killed when it exits.
 Forking a process with torch in it takes up to 25 ms, so a warm parent forks the next children ahead of time.
+It also adopts the workers that a rank's standby has forked (`proc/standby.py`).
 """
 
 import contextlib
@@ -19,24 +20,26 @@ from typing import Any
 
 import psutil
 
-from slurmflash.bundled import module_command
-from slurmflash.proc import LONGEST_MESSAGE, runner, warmth
+from slurmflash.proc import LONGEST_MESSAGE, child, warm_worker, warmth
+from slurmflash.proc.child import FOR_WORKERS, retitle
+from slurmflash.proc.preload import preloaded
 from slurmflash.proc.signals import FOR_SCRIPTS, die_with_parent, on_script_signal
 
 _PR_SET_CHILD_SUBREAPER = 36
-_IGNORED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _QUIET_S = 1  # by then the children have started, and have CPU to spare
 _SAME_SIGNAL_S = 1  # within this time, a signal counts as one that came by two ways
 _libc = ctypes.CDLL(None)
 
 
 class Parent:
-    def __init__(self, control: socket.socket, warm: bool) -> None:
+    def __init__(self, control: socket.socket, why_cold: str) -> None:
         self._control = control
-        self._warm = warm
+        self._warm = not why_cold
+        self._why_cold = why_cold
         self._pid = os.getpid()
         self._children: dict[int, int] = {}  # the job id of each pid
-        self._standbys: dict[int, socket.socket] = {}  # by pid: where each waits for its job
+        self._own: set[int] = set()  # the children that we have forked for a job, not adopted
+        self._waiting: dict[int, socket.socket] = {}  # by pid: where each waits for its job
         self._woken, self._waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(self._waker, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -46,30 +49,25 @@ class Parent:
     def serve(self) -> dict[str, Any] | None:
         """Returns its job in a warm child, and None in the parent once the agent has gone."""
         while True:
-            short = len(self._children) - len(self._standbys) if self._warm else 0
+            short = len(self._own) - len(self._waiting) if self._warm else 0
             ready, _, _ = select.select([self._control.fileno(), self._woken], [], [], _QUIET_S if short > 0 else None)
             for _ in range(0 if ready else short):
-                if job := self._stand_by():
+                if job := self._fork_ahead():
                     return job
             if self._woken in ready:
                 os.read(self._woken, 4096)
                 self._reap()
             if self._control.fileno() in ready:
-                try:
-                    data, descriptors, _, _ = socket.recv_fds(self._control, LONGEST_MESSAGE, 2)
-                except ConnectionError:
+                message, descriptors = child.receive(self._control)
+                if not message:
                     return None
-                if not data:
-                    return None
-                message = json.loads(data)
                 if "signal" in message:
                     self._signal(message["ids"], message["signal"])
-                elif not self._hand_over(message, data, descriptors) and self._fork(message, descriptors):
-                    return dict(message)
+                elif not self._hand_over(message, descriptors) and self._fork(message, descriptors):
+                    return message
 
     def tell(self, **message: Any) -> None:
-        with contextlib.suppress(OSError):
-            self._control.send(json.dumps(message).encode())
+        child.send(self._control, message)
 
     def end_all(self) -> None:
         self._signal(list(self._children.values()), signal.SIGKILL)
@@ -104,9 +102,10 @@ class Parent:
                     with contextlib.suppress(ProcessLookupError):
                         os.killpg(ended.si_pid, signal.SIGKILL)
                 status = os.waitstatus_to_exitcode(os.waitpid(ended.si_pid, 0)[1])
-                if line := self._standbys.pop(ended.si_pid, None):
+                if line := self._waiting.pop(ended.si_pid, None):
                     line.close()
-                    self.tell(event="standby_died", status=status)
+                    self.tell(event="waiting_died", status=status)
+                self._own.discard(ended.si_pid)
                 if ended.si_pid in self._children:
                     self.tell(id=self._children.pop(ended.si_pid), event="exited", status=status, time=time.time())
 
@@ -122,10 +121,13 @@ class Parent:
             return False
         if pid:
             self._started(pid, job, descriptors)
+            self._own |= set() if job["kind"] == "standby" else {pid}
             return False
+        if job["kind"] != "standby" or job.get("cold") or not self._warm:
+            self._hide()
         return self._take_up(job, descriptors)
 
-    def _stand_by(self) -> dict[str, Any] | None:
+    def _fork_ahead(self) -> dict[str, Any] | None:
         """Returns its job in the child, once that has one."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         try:
@@ -133,31 +135,45 @@ class Parent:
         except OSError:  # out of memory or processes; a later try may do
             return None
         if pid:
-            self._standbys[pid] = ours
+            self._waiting[pid] = ours
             theirs.close()
             return None
         ours.close()
-        _retitle("slurmflash: a worker for the next start")
+        retitle(child.WAITING_TITLE)
+        self._hide()
         with theirs:
-            data, descriptors, _, _ = socket.recv_fds(theirs, LONGEST_MESSAGE, 2)
-        if not data:
+            job, descriptors = child.receive(theirs)
+        if not job:
             os._exit(0)
-        self._take_up(job := dict(json.loads(data)), descriptors)
+        self._take_up(job, descriptors)
         return job
 
-    def _hand_over(self, job: dict[str, Any], data: bytes, descriptors: list[int]) -> bool:
-        while self._standbys:
-            pid, line = self._standbys.popitem()
-            with line, contextlib.suppress(OSError):  # it has died
-                if _undisturbed(pid):
-                    socket.send_fds(line, [data], descriptors)
-                    self._started(pid, job, descriptors)
-                    return True
+    def _hand_over(self, job: dict[str, Any], descriptors: list[int]) -> bool:
+        """To the worker that the agent has named, or else to one of ours."""
+        if pid := job.pop("pid", 0):
+            if self._give(job, pid, socket.socket(fileno=descriptors.pop()), descriptors):
+                return True
+            job |= {"how": "warm", "why": "the standby's worker has died"}
+        while self._waiting and job["kind"] != "standby":
+            pid, line = self._waiting.popitem()
+            if self._give(job, pid, line, descriptors):
+                self._own.add(pid)
+                return True
+        return False
+
+    def _give(self, job: dict[str, Any], pid: int, line: socket.socket, descriptors: list[int]) -> bool:
+        with line, contextlib.suppress(OSError):  # it has died
+            if _undisturbed(pid):
+                socket.send_fds(line, [json.dumps(job).encode()], descriptors)
+                if pid in self._children:  # a standby that cannot fork
+                    self.tell(id=self._children[pid], event="exited", status=0)
+                self._started(pid, job, descriptors)
+                return True
         return False
 
     def _bear(self) -> int:
         """Forks. Until the child has its own handlers, a signal for it must wait, not be ignored."""
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _IGNORED)
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, FOR_WORKERS)
         pid = -1
         try:
             pid = os.fork()
@@ -169,8 +185,12 @@ class Parent:
             die_with_parent(signal.SIGKILL)
             if os.getppid() != self._pid:
                 os._exit(1)
-            for line in self._standbys.values():
+            for line in self._waiting.values():
                 line.close()
+            signal.set_wakeup_fd(-1)
+            os.close(self._woken)
+            os.close(self._waker)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         return pid
 
     def _started(self, pid: int, job: dict[str, Any], descriptors: list[int]) -> None:
@@ -181,40 +201,22 @@ class Parent:
         for descriptor in descriptors:
             os.close(descriptor)
 
-    def _take_up(self, job: dict[str, Any], descriptors: list[int]) -> bool:
-        self._become_child(job, descriptors)
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-        if self._warm and job["kind"] != "program":
+    def _hide(self) -> None:
+        if self._warm:
             warmth.reseed()
-            _retitle(job["title"])
-            return True
-        command = [job["target"], *job["args"]]
-        if job["kind"] != "program":
-            self._control.set_inheritable(True)
-            command = [*module_command("slurmflash.proc.runner"), str(self._control.fileno()), json.dumps(job)]
-        try:
-            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and a program would inherit that
-                signal.signal(number, signal.SIG_DFL)
-            os.execvp(command[0], command)
-        except OSError as error:
-            print(f"cannot run {command[0]}: {error.strerror}", file=sys.stderr, flush=True)
-            os._exit(127)
+        preloaded.hide()
 
-    def _become_child(self, job: dict[str, Any], descriptors: list[int]) -> None:
-        signal.set_wakeup_fd(-1)
-        for number in (*_IGNORED, signal.SIGCHLD):
-            signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
-        for number in _IGNORED if job["kind"] == "store" else ():
-            signal.signal(number, signal.SIG_IGN)  # these are for the workers, which need the store to the last
-        output, *listener = descriptors
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        for descriptor in (output, self._woken, self._waker):
-            os.close(descriptor)
-        if listener:
-            os.set_inheritable(listener[0], True)
-            job["listener"] = listener[0]
-        os.environ.update(job.pop("env"))
+    def _take_up(self, job: dict[str, Any], descriptors: list[int]) -> bool:
+        child.take_up(job, descriptors)
+        for number in FOR_WORKERS:
+            default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+            signal.signal(number, signal.SIG_IGN if job["kind"] == "store" else default)  # workers need it to the last
+        if job["kind"] != "standby":
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        if job["kind"] == "program" or job.get("cold") or not self._warm:
+            child.start_cold(job | {"why": job.get("cold") or self._why_cold}, self._control, dict(os.environ))
+        retitle(job["title"])
+        return True
 
 
 def _undisturbed(pid: int) -> bool:
@@ -223,17 +225,8 @@ def _undisturbed(pid: int) -> bool:
     return bool(re.search(rb"^State:\s+[RSD].*^ShdPnd:\s+0+$", status, re.MULTILINE | re.DOTALL))
 
 
-def _retitle(title: str) -> None:
-    """So that `ps` shows what each process is. Loading the library first changes nothing else."""
-    os.environ["SPT_NOENV"] = "1"
-    import setproctitle
-
-    setproctitle.setproctitle(title)
-    del os.environ["SPT_NOENV"]
-
-
 def main() -> None:
-    for number in _IGNORED:
+    for number in FOR_WORKERS:
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which would discard one pending for a child
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
     with socket.socket(fileno=int(sys.argv[1])) as inherited:
@@ -241,12 +234,12 @@ def main() -> None:
     options = json.loads(control.recv(LONGEST_MESSAGE) or "null")
     if not options:
         return
-    _retitle("slurmflash: parent of the workers")
+    retitle("slurmflash: parent of the workers")
     why_cold = warmth.warm_up(options["preload"], options["script"]) if options["warm"] else ""
-    parent = Parent(control, options["warm"] and not why_cold)
+    parent = Parent(control, why_cold if options["warm"] else "worker.warm is false")
     parent.tell(event="ready", why_cold=why_cold)
     if job := parent.serve():
-        runner.run(job, control)
+        warm_worker.run(job, control, warm=True)
     else:
         parent.end_all()
         os._exit(0)

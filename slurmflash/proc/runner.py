@@ -12,30 +12,65 @@ import sys
 import time
 import traceback
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from slurmflash.errors import UsageError
-from slurmflash.proc import ATTACH
+from slurmflash.proc import ATTACH, child, modules
+from slurmflash.proc.child import Job
 
 _DETAILS = 16_000
 
 
-def run(job: dict[str, Any], control: socket.socket) -> None:
-    """Returns or raises SystemExit, so that the interpreter ends as it would after the script."""
-    kind, target, args = job["kind"], job["target"], job["args"]
-    pid = os.getpid()
-    try:
-        if kind == "store":
-            _serve_store(job["listener"])
-        if module := os.environ.pop(ATTACH, ""):
+class PlainWorker:
+    """This process, as its agent knows it."""
+
+    def __init__(self, job: Job, control: socket.socket) -> None:
+        self.job = job
+        self.pid = os.getpid()
+        self._control = control
+
+    def report(self, event: str, *descriptors: int, **fields: Any) -> None:
+        if os.getpid() == self.pid:  # not in a process that the script has forked
+            child.send(self._control, {"id": self.job["id"], "event": event, **fields}, *descriptors)
+
+    def prepare(self) -> None:
+        if self.job["kind"] != "store":
+            with self._as_for_script():
+                self._attach()
+
+    @contextlib.contextmanager
+    def _as_for_script(self) -> Iterator[dict[str, str]]:
+        """Gives the files beside the script that are named like a module of ours. They then take its place."""
+        sys.argv = [self.job["target"], *self.job["args"]]
+        sys.path.insert(0, folder := modules.first_folder(self.job["kind"], self.job["target"]))
+        names = sorted(sys.modules.keys() & modules.names_in(folder) - {"__main__"})
+        shadowed = {name: file for name in names if (file := modules.replacement(name, sys.modules[name]))}
+        yield shadowed
+        sys.path.remove(folder)
+        for name in [name for name in sys.modules if modules.package_of(name) in shadowed]:
+            del sys.modules[name]
+
+    def _attach(self) -> None:
+        os.environ.pop(ATTACH, "")
+        if module := self.job["env"].get(ATTACH):
             importlib.import_module(module).attach()
-        run_as_main(kind, target, args)
+
+
+def run(worker: PlainWorker) -> None:
+    """Returns or raises SystemExit, so that the interpreter ends as it would after the script."""
+    job = worker.job
+    try:
+        worker.prepare()
+        if job["kind"] == "store":
+            _serve_store(job["listener"])
+        run_as_main(job["kind"], job["target"], job["args"])
     except SystemExit as end:
-        if end.code and os.getpid() == pid:
+        if end.code:
             status = end.code % 256 if isinstance(end.code, int) else 1
             summary = f"exit status {status}" if isinstance(end.code, int) else f"exit: {end.code}"
             if status:
-                _report(control, job, end, summary=summary, details="", status=status)
+                _report(worker, end, summary=summary, details="", status=status)
         raise
     except BaseException as error:  # noqa: BLE001 (what the interpreter would do with it, and a report)
         frames = error.__traceback__
@@ -44,33 +79,23 @@ def run(job: dict[str, Any], control: socket.socket) -> None:
         error = error.with_traceback(frames)
         sys.last_type, sys.last_value, sys.last_traceback = type(error), error, frames
         sys.excepthook(type(error), error, frames)
-        if os.getpid() == pid:
-            name = traceback.TracebackException(type(error), error, None).format_exception_only()
-            summary = next((line for line in name if not line.startswith(" ")), repr(error))
-            details = "".join(traceback.format_exception(error))
-            _report(control, job, error, summary=summary.strip().partition("\n")[0], details=details, status=1)
+        name = traceback.TracebackException(type(error), error, None).format_exception_only()
+        summary = next((line for line in name if not line.startswith(" ")), repr(error))
+        details = "".join(traceback.format_exception(error))
+        _report(worker, error, summary=summary.strip().partition("\n")[0], details=details, status=1)
         raise SystemExit(1) from None
 
 
 def _is_usage_error(error: BaseException) -> bool:
     """Whether argparse or slurmflash has refused what the user typed."""
-    modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return isinstance(error, UsageError) or (isinstance(error, SystemExit) and "argparse" in modules)
+    callers = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, UsageError) or (isinstance(error, SystemExit) and "argparse" in callers)
 
 
-def _report(
-    control: socket.socket, job: dict[str, Any], error: BaseException, *, summary: str, details: str, status: int
-) -> None:
+def _report(worker: PlainWorker, error: BaseException, *, summary: str, details: str, status: int) -> None:
     # Shutting the interpreter down takes a while, and with NCCL may never end.
-    report = {
-        "id": job["id"],
-        "event": "failed",
-        "time": time.time(),
-        "status": status,
-        "usage": _is_usage_error(error),
-    }
-    with contextlib.suppress(OSError):
-        control.send(json.dumps({**report, "summary": summary[:500], "details": details[-_DETAILS:]}).encode())
+    facts = {"time": time.time(), "status": status, "usage": _is_usage_error(error)}
+    worker.report("failed", **facts, summary=summary[:500], details=details[-_DETAILS:])
 
 
 _replaced: list[object] = []  # a module's globals are cleared with its last reference
@@ -84,12 +109,11 @@ def run_as_main(kind: str, target: str, args: list[str]) -> None:
     if "__mp_main__" in sys.modules:  # multiprocessing's alias, by which spawned children name the script's classes
         sys.modules["__mp_main__"] = main
     sys.argv = [target, *args]
+    sys.path.insert(0, modules.first_folder(kind, target))
     if kind == "module":
-        sys.path.insert(0, os.getcwd())
         runpy._run_module_as_main(target)  # type: ignore[attr-defined]
         return
     path = os.path.abspath(target)
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __loader__=loader, __cached__=None)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(main))
@@ -106,6 +130,9 @@ def _serve_store(listener: int) -> None:
 
 
 if __name__ == "__main__":  # a cold start
-    _control = socket.socket(fileno=int(sys.argv[1]))
+    _control, _job = socket.socket(fileno=int(sys.argv[1])), json.loads(sys.argv[2])
     _control.set_inheritable(False)
-    run(json.loads(sys.argv[2]), _control)
+    if _job.get("learn") or _job["kind"] == "standby":
+        importlib.import_module("slurmflash.proc.warm_worker").run(_job, _control, warm=False)
+    else:
+        run(PlainWorker(_job, _control))

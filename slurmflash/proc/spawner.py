@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import signal
 import socket
@@ -14,9 +13,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from slurmflash.bundled import module_command
-from slurmflash.proc import LONGEST_MESSAGE
+from slurmflash.proc.child import Job, receive, send
 from slurmflash.proc.exits import describe_exit
 from slurmflash.proc.limits import restore_file_limit
+from slurmflash.proc.signals import FOR_SCRIPTS
 
 _TITLE_ROOM = " " * 400  # a process title can only be as long as the arguments that it replaces
 _EXIT_S = 5
@@ -35,6 +35,7 @@ class Child:
     details: str = ""
     usage_error: bool = False  # it refused its arguments or settings
     orphaned: bool = False  # it failed only because its parent did, which `summary` then describes
+    listener: Callable[[dict[str, Any], list[int]], None] | None = None  # hears what it reports about its start
 
 
 class Spawner:
@@ -54,17 +55,29 @@ class Spawner:
         changed: Callable[[], None],
     ) -> None:
         self.closed = False
+        self.why_cold = "" if warm else "worker.warm is false"
         self._environment = environment
         self._options = {"warm": warm, "preload": list(preload), "script": script}
         self.warn = warn
         self._changed = changed
+        self.starters: dict[str, Callable[[Job], Child]] = {}  # by local rank: what starts its workers, if not we
         self._ids = itertools.count()
         self._children: dict[int, Child] = {}
+        self._unsent: set[int] = set()  # the ids of children that the parent does not know of yet
         self._lock = threading.Lock()
+        self._sending = threading.Lock()  # so that no signal overtakes its child's job
         self._start_parent()
 
     def spawn(self, job: Mapping[str, Any], listener: socket.socket | None = None) -> Child:
         """`job` has the kind, target and args of a command, its `env` and a `title`."""
+        if starter := self.starters.get(job["env"].get("LOCAL_RANK")):
+            return starter(dict(job))
+        child, start = self.announce()
+        start(job, listener)
+        return child
+
+    def announce(self) -> tuple[Child, Callable[[Mapping[str, Any], socket.socket | None], None]]:
+        """A child, and the function that starts it. Any thread may call that later; a signal before then ends it."""
         read, write = os.pipe()
         child = Child(next(self._ids), read)
         with self._lock:
@@ -74,14 +87,27 @@ class Spawner:
                 _orphan(child, self._death)
             else:
                 self._children[child.id] = child
-            control = self._control
-        _send(control, {**job, "id": child.id}, [write, *([listener.fileno()] if listener else [])])
-        os.close(write)
-        return child
+                self._unsent.add(child.id)
+
+        def start(job: Mapping[str, Any], line: socket.socket | None) -> None:
+            with self._sending:
+                if child.status is None:
+                    send(self._control, {**job, "id": child.id}, write, *([line.fileno()] if line else []))
+                self._unsent.discard(child.id)
+            os.close(write)
+
+        return child, start
 
     def signal(self, children: Iterable[Child], number: int) -> None:
         """SIGKILL goes to each child's whole process group."""
-        _send(self._control, {"signal": number, "ids": [child.id for child in children]})
+        with self._sending:
+            ids = [child.id for child in children]
+            with self._lock:
+                for one in self._unsent.intersection(ids) if number not in FOR_SCRIPTS else ():
+                    if child := self._children.pop(one, None):
+                        child.status = -number
+                        self._changed()
+            send(self._control, {"signal": number, "ids": ids})
 
     def close(self) -> None:
         """Ends the parent and all its descendants."""
@@ -112,23 +138,32 @@ class Spawner:
         except OSError as error:
             self._death = f"could not be started: {error}"
             return
-        _send(self._control, self._options)
+        send(self._control, self._options)
         threading.Thread(target=self._listen, args=(self._control,), name="spawner", daemon=True).start()
         threading.Thread(target=self._watch, name="spawner-exit", daemon=True).start()
 
     def _listen(self, control: socket.socket) -> None:
-        with contextlib.suppress(OSError):
-            while data := control.recv(LONGEST_MESSAGE):
+        while True:
+            message, descriptors = receive(control)
+            if not message:
+                return
+            if message["event"] in ("ready", "waiting_died", "started", "failed", "exited"):
                 with self._lock:
-                    self._note(json.loads(data))
+                    self._note(message)
                 self._changed()
+            elif (child := self._children.get(message["id"])) and child.listener:
+                child.listener(message, descriptors)
+            else:
+                for descriptor in descriptors:
+                    os.close(descriptor)
 
     def _note(self, message: dict[str, Any]) -> None:
         if message["event"] == "ready":
             self._ready = True
             if message["why_cold"]:
+                self.why_cold = message["why_cold"]
                 self.warn(f"workers start cold, so restarts are slower: {message['why_cold']}")
-        elif message["event"] == "standby_died":
+        elif message["event"] == "waiting_died":
             self.warn(f"a worker that was forked for the next start died: {describe_exit(message['status'])}")
         elif child := self._children.get(message["id"]):
             if message["event"] == "started":
@@ -159,11 +194,6 @@ class Spawner:
                         os.killpg(child.pid, signal.SIGKILL)
                 _orphan(child, self._death)
         self._changed()
-
-
-def _send(control: socket.socket, message: Mapping[str, Any], descriptors: Sequence[int] = ()) -> None:
-    with contextlib.suppress(ConnectionError):  # `_watch` deals with the parent's death
-        socket.send_fds(control, [json.dumps(message).encode()], descriptors)
 
 
 def _orphan(child: Child, how: str) -> None:

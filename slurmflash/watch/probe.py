@@ -23,7 +23,7 @@ from slurmflash.watch.records import Rank
 
 _ANSWER_S = 2
 _DUMP_POLL_S = 0.05
-_OURS = re.compile(r"slurmflash/(proc/(parent|runner)|watch/\w+)\.py$|^<frozen runpy>$")
+_OURS = re.compile(r"slurmflash/(proc/(parent|runner|warm_worker)|watch/\w+)\.py$|^<frozen runpy>$")
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 
 Condition = Literal["running", "stopped", "exited", "unwatched"]

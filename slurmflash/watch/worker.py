@@ -6,6 +6,7 @@ It never loads torch for a script that does not.
 import _thread
 import contextlib
 import faulthandler
+import functools
 import importlib
 import importlib.util
 import json
@@ -13,7 +14,7 @@ import os
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
@@ -25,7 +26,8 @@ _DEEPEST = 100
 
 
 def attach() -> None:
-    """For the process that the agent has started."""
+    """For the process that the agent has started. It is called again in one that goes on from a restart point."""
+    progress.board().move_to(progress.map_board(os.environ.get(progress.VARIABLE, "")))
     if _claim():
         imports.install()
         _after_import("torch", _meter)
@@ -38,6 +40,7 @@ def attach_with_torch() -> None:
     _after_import("torch", attach)
 
 
+@functools.cache
 def _meter() -> None:
     importlib.import_module("slurmflash.watch.meter").install(progress.board())
 
@@ -45,7 +48,7 @@ def _meter() -> None:
 def _claim() -> bool:
     path, board = os.environ.get(progress.VARIABLE), progress.board()
     owner = int(board.cells[progress.PID])
-    if not path or (owner and os.path.exists(f"/proc/{owner}")):
+    if not path or (owner not in (0, os.getpid()) and os.path.exists(f"/proc/{owner}")):
         return False
     try:
         listener = socket.socket(socket.AF_UNIX)
@@ -86,12 +89,15 @@ class _AfterImport:
 
             def load_and_act(module: ModuleType) -> None:
                 load(module)
-                if module.__name__ == name and self in sys.meta_path:
-                    sys.meta_path.remove(self)
-                    self._action()
+                self.imported([module.__name__])
 
             spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
         return spec
+
+    def imported(self, names: Container[str]) -> None:
+        if self._name in names and self in sys.meta_path:
+            sys.meta_path.remove(self)
+            self._action()
 
 
 def _after_import(name: str, action: Callable[[], object]) -> None:

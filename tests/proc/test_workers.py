@@ -19,8 +19,9 @@ from slurmflash.proc.spawner import Child, Spawner
 from slurmflash.proc.warmth import set_before_torch
 
 FACTS = """
-import json, os, random, signal, sys
-facts = {"warm": "torch" in sys.modules, "argv": sys.argv, "path": sys.path[0], "name": __name__, "file": __file__}
+import gc, json, os, random, signal, sys
+facts = {"warm": gc.get_freeze_count() > 1000, "argv": sys.argv, "path": sys.path[0], "name": __name__}
+facts["file"] = __file__
 facts |= {"given": os.environ["GIVEN"], "stdin": sys.stdin.read(), "blocked": list(signal.pthread_sigmask(0, []))}
 facts["handlers"] = {number.name: str(signal.getsignal(number)) for number in signal.Signals}
 print(json.dumps(facts))

@@ -1,0 +1,177 @@
+"""Decides when each rank's standby is filled, keeps the list of imports in the run, and says how workers began."""
+
+import contextlib
+import hmac
+import os
+import re
+import sys
+import threading
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from slurmflash import progress
+from slurmflash.agent import environment
+from slurmflash.agent.job import Job
+from slurmflash.agent.node import Node
+from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.standbys import Import, RankStandbys
+from slurmflash.agent.worker_group import WorkerGroup
+from slurmflash.compile_cache.storage import make_key, read_key
+from slurmflash.errors import SlurmflashError
+from slurmflash.proc import effects, modules
+from slurmflash.rendezvous.records import State
+from slurmflash.snapshot.memory.room import cgroup_limits
+from slurmflash.store.records import Record, decode, encode, printable
+
+_AFTER_STEP_S, _QUIET_S = 1, 5  # standbys are filled this long after the first step, or after the last import
+_READ_S = 1  # workers wait this long for the run's list
+_SHORTEST_S, _LONGEST_S = 2, 60  # between a spare's looks at it: a tenth of its age
+_SLOWEST_FIRST = ("cold", "warm", "standby", "restart_point")
+_SECRET = re.compile(r"TOKEN$|SECRET|PASSW|CREDENTIAL|_KEY|PROXY", re.IGNORECASE)
+
+
+class Learned(Record, frozen=True, kw_only=True):
+    imports: list[list[Import]]  # by local rank
+    dropped: dict[str, str]
+    set_up_files: modules.Stamps  # of the code above a restart point that suits any rank
+
+
+class Standbys(Plugin):
+    def __init__(self, job: Job, node: Node) -> None:
+        self._job = job
+        self._node = node
+        self._dropped: dict[str, str] = {}
+        self._said: set[str] = set()
+        total = min([psutil.virtual_memory().total, *(limit for _, limit, _ in cgroup_limits(Path("/")))])
+        memory = int(total * job.config.worker.standby_memory / node.me.workers)
+        self._ranks = [RankStandbys(node.spawner, n, memory, self._dropped, self._emit) for n in range(node.me.workers)]
+        node.spawner.starters = {str(number): rank.spawn for number, rank in enumerate(self._ranks)}
+        # Another script, or another user's Python, imports other things.
+        self._key = (
+            f"imports/{zlib.crc32(printable(f'{sys.executable} {job.command.target}').encode()):08x}-{os.getuid()}"
+        )
+        self._created = time.monotonic()
+        self._stored: Learned | None = None
+        self._was_read = False
+        self._exchange: threading.Thread | None = None  # with the store
+        self._read_at = 0.0
+        self._began: tuple[int, str, str] | None = None
+        self._generation = -1
+        self._in_background(self._read)
+
+    def may_start(self, state: State) -> bool:
+        self._forget_if_updated(state)
+        return self._was_read or time.monotonic() > self._created + _READ_S
+
+    def poll(self, state: State, group: WorkerGroup | None) -> None:
+        me, now = self._node.me, time.monotonic()
+        for rank in self._ranks:
+            rank.poll()
+        if group:
+            self._announce(group)
+        if not state.training:
+            return
+        if me not in state.members and me.name not in state.barred:  # a spare, though a quick restart may not list it
+            self._forget_if_updated(state)
+            if now > self._read_at + min(max((now - self._created) / 10, _SHORTEST_S), _LONGEST_S):
+                self._in_background(self._read)
+            if any(rank.imports or rank.set_up_files for rank in self._ranks):
+                for rank, like in zip(self._ranks, self._guess(state), strict=True):
+                    rank.run_ahead(like, lambda text: self._node.console.say(text.decode(errors="replace"), show=False))
+                    rank.fill(like)
+        elif group and group.generation == state.generation and all(w.child.status is None for w in group.workers):
+            stepped = progress.of_node(self._node.boards.values()).first_step_at
+            for rank in self._ranks:
+                if time.time() > stepped + _AFTER_STEP_S if stepped else now > rank.heard + _QUIET_S:
+                    rank.fill(rank.job)
+            if state.members[0] == me and (learned := self._learned()) != self._stored:
+                if any(rank.read or rank.set_up_files for rank in self._ranks) or self._dropped:
+                    self._in_background(self._write, learned)
+
+    def _forget_if_updated(self, state: State) -> None:
+        """What the script has read above its restart point may have been edited too."""
+        if self._generation != state.generation and state.cause.kind == "restart":
+            self._generation, self._stored = state.generation, None
+            for rank in self._ranks:
+                rank.forget_restart_point()
+
+    def _emit(self, kind: str, text: str = "", /, **fields: Any) -> None:
+        if text not in self._said:  # all ranks, and all attempts, would say the same
+            self._said |= {text} - {""}
+            self._node.console.emit(kind, printable(text), **fields)
+
+    def _announce(self, group: WorkerGroup) -> None:
+        began = [rank.began for rank in self._ranks if rank.began]
+        if len(began) == len(self._ranks):
+            how, why = min(began, key=lambda one: (_SLOWEST_FIRST.index(one[0]), not one[1]))
+            if self._began != (group.attempt, how, why):
+                self._began = (group.attempt, how, why)
+                self._node.console.emit("start", attempt=group.attempt, how=how, why=printable(why))
+                if how == "cold" and why != self._node.spawner.why_cold:
+                    self._emit("warning", f"workers start cold, so restarts are slower: {why}")
+                elif why and how != "cold":
+                    self._node.console.say(f"workers start from the top, without their standby: {why}")
+
+    def _guess(self, state: State) -> list[dict[str, Any]]:
+        """Jobs for a spare, as if it joined after the members. They lead to no process group and no checkpoint."""
+        job, node = self._job, self._node
+        larger = msgspec.structs.replace(state, members=(*state.members, node.me))
+        args = [*job.command.args, *job.config.worker.resume_args]
+        jobs = []
+        for env in environment.for_workers(job, larger, node.me, node.run, ""):
+            del env["MASTER_PORT"], env["SLURMFLASH_SOCKET"]
+            title = f"slurmflash: the script, on its way to the restart point [local rank {env['LOCAL_RANK']}]"
+            jobs.append(
+                {"kind": job.command.kind, "target": job.command.target, "args": args, "env": env, "title": title}
+            )
+        return jobs
+
+    def _learned(self) -> Learned:
+        """Of the inputs, the run keeps those that an import reads, unless they look like secrets."""
+
+        def public(one: Import, read: set[str]) -> Import:
+            kept = {name for name in (*read, effects.PATH) if not _SECRET.search(name)} - {effects.ARGV}
+            return msgspec.structs.replace(one, inputs={name: one.inputs[name] for name in kept & one.inputs.keys()})
+
+        imports = [[public(one, rank.read) for one in list(rank.imports.values())] for rank in self._ranks]
+        first = self._ranks[0]
+        return Learned(imports=imports, dropped=dict(self._dropped), set_up_files=first.set_up_files)
+
+    def _in_background(self, work: Any, *args: Any) -> None:
+        if not (self._exchange and self._exchange.is_alive()):
+            self._exchange = threading.Thread(target=work, args=args, name="imports", daemon=True)
+            self._exchange.start()
+
+    def _read(self) -> None:
+        self._read_at = time.monotonic()
+        with contextlib.suppress(SlurmflashError):  # a damaged list costs a slower start
+            data, _, signature = (self._node.store.get(self._key) or b"").rpartition(b"\n")
+            if data and (key := read_key(self._node.store)) and hmac.compare_digest(signature, _sign(key, data)):
+                learned = decode(Learned, data, self._key)
+                if learned != self._stored and learned.imports:
+                    self._stored = learned
+                    self._dropped |= learned.dropped
+                    for number, rank in enumerate(self._ranks):
+                        rank.take_over(learned.imports[min(number, len(learned.imports) - 1)], learned.set_up_files)
+        self._was_read = True
+        self._node.wake()
+
+    def _write(self, learned: Learned) -> None:
+        self._stored = learned
+        with contextlib.suppress(SlurmflashError, UnicodeError):  # the next change is written again
+            data = encode(learned).strip()
+            self._node.store.put(self._key, data + b"\n" + _sign(make_key(self._node.store), data))
+
+
+def _sign(key: bytes, data: bytes) -> bytes:
+    """The list chooses code to run, so only its own user's counts."""
+    return hmac.new(key, data, "sha256").hexdigest().encode()
+
+
+def create(job: Job, node: Node) -> Plugin | None:
+    return Standbys(job, node) if environment.hosts_store(job) else None
