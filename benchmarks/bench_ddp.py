@@ -26,6 +26,7 @@ def measure(folder: Path) -> Iterator[str]:
 
 def worker(folder: Path, shm: Path) -> None:
     dist.init_process_group("gloo")
+    torch.manual_seed(0)  # else the ranks differ, and each copies everything
     state = states.with_adamw(torch.nn.parallel.DistributedDataParallel(states.gpt2(), gradient_as_bucket_view=True))
     floor = Floor(state if (first := dist.get_rank() == 0) else {})
     with (flash := Flash(state, folder / "ckpt")).ckpt:

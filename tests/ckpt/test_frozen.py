@@ -1,6 +1,7 @@
 """What does not change is copied and written once. What changes is saved, however it was changed."""
 
 import importlib.util
+import math
 
 import pytest
 import torch
@@ -67,11 +68,8 @@ def pay_only_for_what_trains(node, shm, state, step, trains):
             shapes = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
             costs = [4 * sum(torch.Size(shape).numel() for shape in shapes), meter.copied(), meter.written()]
             print(number, [round(cost / trains(), 3) for cost in costs])
-            assert (
-                min(costs) > 2 * trains()
-                if number == 1
-                else 0.5 * trains() < min(costs) <= max(costs) <= 1.1 * trains()
-            )
+            least, most = (2, math.inf) if number == 1 else (0.5, 1.1)
+            assert least * trains() < min(costs) and max(costs) <= most * trains(), (number, costs)
 
 
 def test_a_frozen_base_is_copied_and_written_once_and_stock_dcp_opens_the_commit(node, shm):

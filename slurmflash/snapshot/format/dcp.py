@@ -122,8 +122,10 @@ def assemble(parts: Sequence[tuple[list[int], bytes]]) -> tuple[bytes, list[str]
         return at, kept((offsets, sizes), chunk)
 
     by_key = defaultdict(list)
-    for places, data in parts:
-        part = msgspec.msgpack.decode(data, type=_TensorPart)
+    decoded = [(places, msgspec.msgpack.decode(data, type=_TensorPart)) for places, data in parts]
+    for key in (key for _, part in decoded for key in part.tensors):
+        kept(key, key)  # in the memo, they follow the files: `complete` counts on that
+    for places, part in decoded:
         boxes = [box(*each) for each in part.boxes]
         for key, raw in part.tensors.items():
             by_key[key].append((places, boxes, raw))
@@ -146,7 +148,13 @@ def assemble(parts: Sequence[tuple[list[int], bytes]]) -> tuple[bytes, list[str]
                     (_INDEX, _NEW, _FQN, name, _OFFSET, where[0], _BUILT, _INFO, _NEW, _PATH, files[file], span)
                 )
         out += pickle.SETITEMS + pickle.POP
-        out += _set(_DESCRIBED, name, opcodes(_described(lead, [Pickled(b"".join(chunks.values()))])))
+        kind = kept(("class",), Global(_MODULE, "TensorStorageMetadata"))
+        described = {
+            "properties": Pickled(kept(("dtype", lead.dtype), _properties(lead.dtype))),
+            "size": Pickled(kept(lead.shape, torchfile.size(lead.shape))),
+            "chunks": [Pickled(b"".join(chunks.values()))],
+        }
+        out += _set(_DESCRIBED, name, opcodes(Instance(Pickled(kind), described)))
     return bytes(out), list(by_key)
 
 
@@ -169,10 +177,11 @@ def complete(
             out.append(_set(_PLACES, opcodes(_instance("MetadataIndex", fqn=key, index=None)), place))
             out.append(_set(_DESCRIBED, opcodes(key), opcodes(_instance("BytesStorageMetadata"))))
             values += data
+    known = {key: Pickled(recall(at)) for at, key in enumerate(keys, len(_COMMON) + len(tables))}
     metadata = _instance(
         "Metadata",
         state_dict_metadata=Pickled(_DESCRIBED),
-        planner_data=paths,
+        planner_data={known.get(key, key): path for key, path in paths.items()},
         storage_data=Pickled(_PLACES),
         storage_meta=None,
         version="1.0.0",
@@ -234,9 +243,8 @@ def _instance(name: str, /, **state: Any) -> Instance:
     return Instance(Global(_MODULE, name), state)
 
 
-def _described(tensor: _Tensor, chunks: list[Pickled]) -> Instance:
+def _properties(dtype: str) -> Instance:
     strided = Reduce(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Reduce(Global(_MODULE, "_MEM_FORMAT_ENCODING"), (0,))
-    state = (Global("torch", tensor.dtype), strided, False, contiguous, False)
-    properties = Instance(Global(_MODULE, "TensorProperties"), state)
-    return _instance("TensorStorageMetadata", properties=properties, size=torchfile.size(tensor.shape), chunks=chunks)
+    state = (Global("torch", dtype), strided, False, contiguous, False)
+    return Instance(Global(_MODULE, "TensorProperties"), state)

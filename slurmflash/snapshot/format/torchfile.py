@@ -31,7 +31,7 @@ class Reduce:
 
 @dataclass(frozen=True, eq=False)
 class Instance:
-    kind: Global
+    kind: "Global | Pickled"
     state: Any
 
 
