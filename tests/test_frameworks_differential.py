@@ -124,7 +124,7 @@ def trainers_files(out):
     return {folder.name: content(folder) for folder in out.glob("checkpoint-*")}
 
 
-@pytest.mark.parametrize("case", cases(TRAINER, quick=["early stop", "save only the best"]))
+@pytest.mark.parametrize("case", cases(TRAINER, quick=["early stop"]))
 def test_trainer(node, tmp_path, case):
     def run(out, **more):
         return train(tmp_path / out, TRAINER[case], True, **more)
