@@ -155,6 +155,8 @@ def fsdp1(**options):
     """It also writes what FSDP1 itself gathers at the step that is resumed."""
     model = flat(**options)(network().append(nn.LayerNorm(4)))
     state, train = training(model, optim := torch.optim.AdamW(model.parameters()))
+    with torch.no_grad():
+        model(torch.ones(1, 4))  # which leaves weights gathered
 
     def step(number):
         seen = train(number)

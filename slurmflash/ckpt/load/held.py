@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from slurmflash.ckpt.load.aliases import has_data
 from slurmflash.ckpt.state import composite, containers, shards
 from slurmflash.ckpt.state.fsdp1 import FlatShard
-from slurmflash.ckpt.state.objects import Parameters, local_optimizer, parameters_of, state_of
+from slurmflash.ckpt.state.objects import Parameters, local_optimizer, parameters_of, state_of, stateful
 
 _MOST = 10_000  # a longer list is a data set
 
@@ -76,6 +76,17 @@ def filled_if_ignored(node: Any, copies: Sequence[tuple[torch.Tensor, torch.Tens
     for (own, new), version in zip(copies, versions, strict=True):
         if own._version == version and shards.local(own).data_ptr() in kept and own.shape == new.shape:
             shards.local(own).detach().copy_(shards.local(new).detach())
+
+
+def holds_objects(node: Any, *, tensors: bool = True) -> bool:
+    """Whether a container holds tensors or objects. Without `tensors`, only those tensors count that are trained."""
+    for child in containers.children(node).values():
+        if isinstance(child, torch.Tensor):
+            if tensors or isinstance(child, nn.Parameter):
+                return True
+        elif type(child) not in (int, float, str) and (stateful(child) or holds_objects(child, tensors=tensors)):
+            return True
+    return False
 
 
 def has_these(node: Any, parts: Any) -> bool:

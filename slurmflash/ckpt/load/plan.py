@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from slurmflash.ckpt.load.aliases import Aliases, has_data, writable
+from slurmflash.ckpt.load.held import holds_objects
 from slurmflash.ckpt.load.saved import Saved
 from slurmflash.ckpt.state import shards, values
 from slurmflash.ckpt.state.notes import Notes, Start
@@ -66,6 +67,25 @@ class LoadPlan:
 
     def due(self, saved: Saved) -> list[Any]:
         return [key for key in saved.due_names() if not self.skipped(saved, key)] if self.strict else []
+
+    def keys(self, known: Mapping[Any, Any], saved: Saved, *, makes: bool) -> list[Any]:
+        """Those that a container of tensors or objects has afterwards. If it `makes` new entries, as a defaultdict
+        does, they may be objects. docs/checkpoints.md has the rules as a table."""
+        top, keyed = not saved.path, saved.tag in index.MAPPINGS
+        in_training = bool(self.same_start) and not (top and self.notes.get("rebuilt"))  # did all differences arise
+        grows = in_training or (not top and "objects" in self.notes)
+        shrinks = in_training or (grows and not keyed)
+        stored = saved.due_names() if keyed else saved.names()
+        extra = [key for key in stored if key not in known and not self.skipped(saved, key)]
+        extra = extra if self.strict or in_training else []
+        gained = {key for key in extra if grows and (makes or not self.has_objects(saved.path_of(key)))}
+        wanted = [key for key in known if not self.skipped(saved, key)]
+        absent = [key for key in wanted if not saved.has(key, anyones=keyed and not in_training)]
+        lost = {key for key in absent if shrinks and not holds_objects([known[key]], tensors=False)}
+        missing = [key for key in absent if key not in lost and not saved.has(key)]
+        self.check_keys(saved, missing, [key for key in extra if self.strict and key not in gained])
+        ordered = dict.fromkeys([*known, *stored] if top else [*stored, *known])
+        return [key for key in ordered if key in gained or (key in known and key not in lost)]
 
     def check_keys(self, saved: Saved, missing: Sequence[Any], extra: Sequence[Any]) -> None:
         if missing or extra:

@@ -95,9 +95,8 @@ class Restore:
                 plan.aliases.claim(node, path, force=True, offer=plan.aliases.shared(path, owner))
             elif not isinstance(node, tuple):
                 yield path, node
-        passed = (
-            (int, float, str) if owner is not None or plan.aliases or plan.skip else (int, float, str, torch.Tensor)
-        )
+        ordered = owner is not None or plan.aliases or plan.skip  # else tensors may as well claim when their turn comes
+        passed = (int, float, str) if ordered else (int, float, str, torch.Tensor)
         for key, child in below.items() if path not in plan.skip else ():
             if type(child) not in passed:
                 yield from self._claim_for_objects(child, f"{path}.{key}" if path else str(key), owner)
@@ -141,7 +140,7 @@ class Restore:
     def _tensor(self, node: Any, saved: Saved, receiver: _Receiver | None, fixed: bool) -> Any:
         plan, path = self._plan, saved.path
         if not isinstance(node, torch.Tensor):
-            if fixed and not receiver and _holds_objects(node):
+            if fixed and not receiver and held.holds_objects(node):
                 raise plan.mismatch(f"{path} is a tensor in the checkpoint, but not in the state")
             return self._reread(saved, partial(plan.new, saved), receiver)
         trained = id(node) in self._trained or (isinstance(node, nn.Parameter) and not receiver)
@@ -231,13 +230,13 @@ class Restore:
             return saved.leaf()
         if aliases.shared(path):
             node = self._shared_object(node, saved, partial(self._is_like, name=name, saved=saved))
-        fixed = fixed and not receiver and not isinstance(node, deque) and _holds_objects(node)
+        fixed = fixed and not receiver and not isinstance(node, deque) and held.holds_objects(node)
         fill: Any
         if saved.tag == "ndarray":
             value = plan.new(saved).numpy()
             fill = partial(np.copyto, node, value) if held.array_takes(node, value) else None
         elif index.children(saved.node) is None:
-            if fixed and saved.tag != "pickle" and (not plan.same_start or _holds_objects(node, tensors=False)):
+            if fixed and saved.tag != "pickle" and (not plan.same_start or held.holds_objects(node, tensors=False)):
                 raise plan.mismatch(f"{path} holds tensors or objects in the state, but not in the checkpoint")
             value = index.value(saved.leaf(), partial(values.decode, path=path, allow_pickle=self._allow_pickle))
             value = self._made(node, name, value)
@@ -249,10 +248,8 @@ class Restore:
     def _with_parts(self, node: Any, name: str | None, saved: Saved, receiver: _Receiver | None, fixed: bool) -> Any:
         container = containers.container_of(node.__class__)
         if container is None or not self._is_like(node, name, saved):
-            if fixed and (not self._plan.same_start or _holds_objects(node, tensors=False)):
-                raise self._plan.mismatch(
-                    f"{saved.path} is a {type(node).__name__} in the state, but was saved as none"
-                )
+            if fixed and (not self._plan.same_start or held.holds_objects(node, tensors=False)):
+                raise self._plan.mismatch(f"{saved.path} is another kind of container in the checkpoint")
             node, container, fixed = None, None, False
         parts = index.container(saved.node, self._parts(node, saved, receiver, fixed=fixed))
         fill = partial(container.fill, node, parts) if container and container.fill else None
@@ -306,7 +303,7 @@ class Restore:
         parts = container.parts(node)
         if isinstance(parts, Mapping):
             return saved.tag in index.MAPPINGS
-        return saved.tag == type(parts).__name__ or (saved.tag in ("list", "tuple") and _holds_objects(node))
+        return saved.tag == type(parts).__name__ or (saved.tag in ("list", "tuple") and held.holds_objects(node))
 
     def _made(self, like: Any, name: str | None, parts: Any) -> Any:
         if name:
@@ -322,7 +319,7 @@ class Restore:
         keyed, factory = saved.tag in index.MAPPINGS, node.default_factory if isinstance(node, defaultdict) else None
         if saved.tag in ("set", "frozenset"):
             saved.leaf()  # all ranks must agree, unless this one has its own
-        keys = self._keys(known, saved, bool(factory)) if fixed else saved.names()
+        keys = plan.keys(known, saved, makes=bool(factory)) if fixed else saved.names()
         parts: dict[Any, Any] = {}
         for key in keys:
             if plan.skipped(saved, key):
@@ -336,43 +333,9 @@ class Restore:
                 parts[key] = self._load(None, saved.child(key), receiver)
         return parts | {key: known[key] for key in known if keyed and plan.skipped(saved, key)}
 
-    def _keys(self, known: Mapping[Any, Any], saved: Saved, makes: bool) -> list[Any]:
-        """Of a container that holds tensors or objects. With `makes`, it makes the entries that it lacks."""
-        plan, top, keyed = self._plan, not saved.path, saved.tag in index.MAPPINGS
-        changed = bool(plan.same_start) and not (top and plan.notes.get("rebuilt"))  # in training
-        grows = changed or (not top and "objects" in plan.notes)
-        own = saved.due_names() if keyed else saved.names()
-        extra = (
-            [key for key in own if key not in known and not plan.skipped(saved, key)] if plan.strict or changed else []
-        )
-        gained = dict.fromkeys(key for key in extra if grows and (makes or not plan.has_objects(saved.path_of(key))))
-        absent = [
-            key for key in known if not plan.skipped(saved, key) and not saved.has(key, anyones=keyed and not changed)
-        ]
-        shrinks = changed or (grows and not keyed)
-        missing = [key for key in absent if not shrinks or _holds_objects([known[key]], tensors=False)]
-        plan.check_keys(
-            saved,
-            [key for key in missing if not saved.has(key)],
-            [key for key in extra if plan.strict and key not in gained],
-        )
-        keys = (known.keys() - absent) | {*gained, *missing}
-        return [key for key in dict.fromkeys([*([] if top else own), *known, *gained]) if key in keys]
-
 
 def _has_state_and_groups(saved: Saved) -> bool:
     return saved.has("state") and saved.has("param_groups")
-
-
-def _holds_objects(node: Any, *, tensors: bool = True) -> bool:
-    """Without `tensors`, only those tensors count that are trained."""
-    for child in containers.children(node).values():
-        if isinstance(child, torch.Tensor):
-            if tensors or isinstance(child, nn.Parameter):
-                return True
-        elif type(child) not in (int, float, str) and (stateful(child) or _holds_objects(child, tensors=tensors)):
-            return True
-    return False
 
 
 def _reorder(state: Any, order: list[int]) -> None:

@@ -58,7 +58,7 @@ def _boxes(shape: tuple[int, ...], start: int, end: int) -> list[Box]:
 
 
 def units(module: nn.Module) -> list[tuple[str, Any]]:
-    """The FSDP1 wrappers in a module, with their paths. None if they are combined with tensor parallelism."""
+    """The FSDP1 wrappers in a module, with their paths. It is empty if they are combined with tensor parallelism."""
     wrapper: Any = getattr(sys.modules.get("torch.distributed.fsdp"), "FullyShardedDataParallel", None)
     found = [(path, unit) for path, unit in module.named_modules() if isinstance(unit, wrapper)] if wrapper else []
     flats: list[Any] = [unit._flat_param for _, unit in found if unit._handle]
@@ -76,8 +76,8 @@ def ungathered(wrappers: Sequence[tuple[str, Any]]) -> Iterator[None]:
     kept = [(unit, name, getattr(unit, name)) for _, unit in wrappers for name in _HOOKS]
     for _, unit in wrappers:
         _lazy_init(unit, unit)  # among other things, it gives buffers their dtype
-        if (handle := unit._handle) and handle.uses_sharded_strategy and not handle.is_sharded(handle.flat_param):
-            _reshard(unit, handle, True)  # after a forward pass with no backward pass
+        if (handle := unit._handle) and handle.uses_sharded_strategy and not handle.needs_unshard():
+            _reshard(unit, handle, True)  # a forward pass alone leaves gathered weights, which a load would miss
     try:
         for unit, name, hooks in kept:
             others = {n: h for n, h in hooks.items() if not getattr(h, "hook", h).__module__.startswith("torch.dist")}
