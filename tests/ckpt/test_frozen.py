@@ -1,5 +1,6 @@
 """What does not change is copied and written once. What changes is saved, however it was changed."""
 
+import contextlib
 import importlib.util
 import math
 
@@ -42,7 +43,7 @@ class Meter:
     def copied(self):
         before, self._blocks = self._blocks, {}
         for path in self._shm.rglob("*.slot"):
-            with path.open("rb") as file:
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
                 for at, block in enumerate(iter(lambda file=file: file.read(BLOCK), b"")):
                     if block != bytes(len(block)):
                         self._blocks[path, at] = xxhash.xxh3_64_intdigest(block)
@@ -77,7 +78,7 @@ def test_a_frozen_base_is_copied_and_written_once_and_stock_dcp_opens_the_commit
     pay_only_for_what_trains(node, shm, {"model": model}, lambda: train(model), lambda: 1 << 20)
     same(model, stock_load(node.folder / "step-5")["model"])
     for source in ("memory", "storage"):  # nor is it copied by the first save after a resume
-        with (node if source == "memory" else node.reboot()).open() as ckpt:
+        with (node if source == "memory" else node.reboot()).open(keep=9) as ckpt:
             step = ckpt.load({"model": (again := build(1))})
             assert ckpt.resumed.source == source
             same(again, model.state_dict())
@@ -140,7 +141,10 @@ def test_a_moving_average_ends_up_in_the_usual_slots_and_leaves_no_others_behind
                 parameter.data.add_(1)
             ckpt.save(step, state), ckpt.wait()
         slots = node.server.caches()[0].pool._slots
-        until(lambda: [slot.seal.id.step for slot in slots.copy() if slot.extra] == [1], "only the base to be kept")
+        until(
+            lambda: [slot.seal and slot.seal.id.step for slot in slots.copy() if slot.extra] == [1],
+            "only the base to be kept",
+        )
 
 
 def test_a_frozen_base_whose_slot_was_deleted_is_copied_again(node, shm):
