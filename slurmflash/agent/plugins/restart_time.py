@@ -57,6 +57,8 @@ class RestartTimer(Plugin):
         parts = {name: round(seconds, 4) for name, seconds in self._parts(moments).items()}
         console = self._node.console
         console.emit("restart", attempt=started.attempt, parts=parts)
+        if state and state.cause.failure and not state.training and not {"first_step", "script"} & parts.keys():
+            return  # the workers have failed again, which is the news
         show = started.members[0] == self._node.me or not self._shared_console
         where = "as seen from this node, " if len(started.members) > 1 else ""
         console.say(f"{where}the restart took {restart_time.describe(parts)}", show=show)
