@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 from slurmflash import progress
 from slurmflash.ckpt import link, memory
+from slurmflash.ckpt.hyperparameters import Hyperparameters
 from slurmflash.ckpt.load.reader import SourceReader
 from slurmflash.ckpt.load.restore import Restore
 from slurmflash.ckpt.load.saved import Saved
@@ -81,6 +82,7 @@ class Checkpointer:
         self._hooks = StepHooks()
         self._loaded: tuple[MutableMapping[Any, Any], Collection[str], bool] | None = None  # for `rollback`
         self._start: Start | None = None
+        self._hyperparameters = Hyperparameters()
         self._pid = os.getpid()
         if not session.link.managed:
             atexit.register(self._at_exit)
@@ -95,6 +97,7 @@ class Checkpointer:
         init_skip: Collection[str] = (),
         skip: Collection[str] = (),
         strict: bool = True,
+        keep: Collection[str] = (),
     ) -> int | None:
         """Fills `state` in place from the newest whole snapshot. Returns its step, or None if there is none.
 
@@ -106,8 +109,10 @@ class Checkpointer:
             init_skip: Dotted keys not to take from there.
             skip: Dotted keys to leave as they are.
             strict: Whether keys that only the checkpoint has are an error.
+            keep: Hyperparameters of the optimizers, such as `lr`, for which the script's new value wins.
         """
         skip, init_skip = ({keys} if isinstance(keys, str) else set(keys) for keys in (skip, init_skip))
+        self._hyperparameters.note(state, {keep} if isinstance(keep, str) else keep)
         with self._loading():
             done = self._load(state, None if step is None else Rewind("read", target("step", step)), skip, strict)
             if done is None and init_from is not None:
@@ -248,7 +253,8 @@ class Checkpointer:
             self._hooks.remove()
             self._session.pace.forget()
             random = generators.capture() | {"seeding": self._seeded()} if self._rng else None
-            parks = self._writer.save(self._session.open(), serial, step, walk, random, wanted)
+            beside = {"generators": random, **self._hyperparameters.recorded}
+            parks = self._writer.save(self._session.open(), serial, step, walk, beside, wanted)
         checks, self._checks_state = self._checks_state, False
         if checks and session.alone and (lacking := missing(state, walk)):
             self._tell("warning", f"the saved state lacks {'; '.join(lacking)}. A resume will not restore that")
@@ -280,6 +286,9 @@ class Checkpointer:
             Restore(reader, skip, self._allow_pickle, strict=strict).into(state, Saved.root(reader), start)
             if self._rng:
                 self._restore_generators(reader)
+            saved = reader.index_of(reader.source.about.ranks[0] if reader.rank is None else reader.rank)
+            if overridden := self._hyperparameters.settle(state, saved):
+                self._tell("warning", overridden)
             self.resumed = Resumed.by(reader)
             origin = self.resumed.source
             return self.resumed.step

@@ -9,12 +9,15 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from slurmflash.cli.common import Commands, command
+from slurmflash.cli.ckpt_edit import add_verbs
+from slurmflash.cli.common import Commands, command, open_folder
 from slurmflash.errors import CheckpointError, DamagedError, Status, UsageError
 
 if TYPE_CHECKING:
     from slurmflash.snapshot.format.model import SnapshotId
     from slurmflash.store import Store
+
+_FOLLOW_S = 2
 
 
 def add_to(commands: Commands) -> None:
@@ -23,6 +26,7 @@ def add_to(commands: Commands) -> None:
     listing = command(verbs, "list", "list the commits, oldest first", "slurmflash ckpt list s3://ckpts/a --json")
     listing.add_argument("dir", metavar="CKPT_DIR", help="a folder or URL")
     listing.add_argument("--json", action="store_true", help="print a JSON list")
+    listing.add_argument("-f", "--follow", action="store_true", help="print each new one, in JSON one to a line")
     listing.set_defaults(handler=_list)
 
     verify = command(verbs, "verify", "check every byte of the commits", "slurmflash ckpt verify runs/a --step 120")
@@ -43,27 +47,59 @@ def add_to(commands: Commands) -> None:
     export.add_argument("--force", action="store_true", help="replace FILE if it exists")
     export.add_argument("--allow-pickle", action="store_true", help="load pickled objects, which runs their code")
     export.set_defaults(handler=_export)
+    add_verbs(verbs)
 
 
-def _open(text: str) -> "Store":
-    from slurmflash.config.values import location
-    from slurmflash.store import is_url, open_store
+def open_checkpoints(text: str) -> "Store":
+    """A checkpoint folder, or the one to which a run has last committed, which may be a framework's."""
+    from slurmflash.store import open_store
 
-    url = location("CKPT_DIR", text)
-    if not is_url(url) and not os.path.isdir(url):
-        raise UsageError(f"there is no folder {url}")
-    store = open_store(url, retry_for=5)
-    if {"run.json", "checkpoints"} <= store.list().keys():  # it is the run's folder
-        return open_store(store.url("checkpoints"), retry_for=5)
+    store = open_folder("CKPT_DIR", text)
+    if "run.json" in (names := store.list()) and ".attempts" not in names:
+        from slurmflash.launcher.kept_settings import newest
+        from slurmflash.report.reading import Reader
+
+        commits = [event for _, event in Reader(store).read() if event.kind == "commit"]
+        used = max(commits, key=lambda event: event.time).path.rpartition("/")[0] if commits else ""
+        own = open_store(store.url("checkpoints"), retry_for=5)
+        if any(name.startswith("step-") for name in own.list()):  # also if the run has been moved
+            return own
+        return open_store(used or newest(store).get("ckpt.dir") or own.root, retry_for=5)
     return store
 
 
 def _list(arguments: argparse.Namespace) -> int:
+    store = open_checkpoints(arguments.dir)
+    rows = _rows(store)
+    if arguments.json and not arguments.follow:
+        print(json.dumps(rows, indent=2))
+        return 0
+    if not arguments.json:
+        header = f"{'STEP':>9}  {'RANKS':>5}  {'SIZE':>10}  {'COMMITTED':19}  PATH"
+        print(header if rows or arguments.follow else f"no commits in {store.root}", flush=True)
+    seen: set[tuple[int, float]] = set()
+    while True:
+        for row in (row for row in rows if (row["step"], row["time"]) not in seen):
+            print(json.dumps(row) if arguments.json else _line(row), flush=True)
+        if not arguments.follow:
+            return 0
+        seen = {(row["step"], row["time"]) for row in rows}
+        time.sleep(_FOLLOW_S)
+        rows = _rows(store if rows else (store := open_checkpoints(arguments.dir)))
+
+
+def _line(row: dict[str, Any]) -> str:
     from slurmflash.snapshot.format.model import human
+
+    when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"]))
+    path = " ".join([row["path"], *(f"({name})" for name in row["pins"])])
+    return f"{row['step']:>9}  {row['world_size']:>5}  {human(row['bytes']):>10}  {when}  {path}"
+
+
+def _rows(store: "Store") -> list[dict[str, Any]]:
     from slurmflash.snapshot.storage import catalog
 
-    store = _open(arguments.dir)
-    rows: list[dict[str, Any]] = []
+    rows = []
     listing = catalog.scan(store)
     for snapshot in listing.commits:
         try:
@@ -83,27 +119,17 @@ def _list(arguments: argparse.Namespace) -> int:
                 "pins": sorted(name for name, pinned in listing.pins.items() if pinned == snapshot),
             }
         )
-    if arguments.json:
-        print(json.dumps(rows, indent=2))
-    elif not rows:
-        print(f"no commits in {store.root}")
-    else:
-        print(f"{'STEP':>9}  {'RANKS':>5}  {'SIZE':>10}  {'COMMITTED':19}  PATH")
-        for row in rows:
-            when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(row["time"]))
-            path = " ".join([row["path"], *(f"({name})" for name in row["pins"])])
-            print(f"{row['step']:>9}  {row['world_size']:>5}  {human(row['bytes']):>10}  {when}  {path}")
-    return 0
+    return rows
 
 
-def _choose(arguments: argparse.Namespace) -> tuple["Store", list["SnapshotId"]]:
+def choose(arguments: argparse.Namespace) -> tuple["Store", list["SnapshotId"]]:
     """The commits that the arguments name, oldest first."""
     from slurmflash.snapshot.storage import catalog
 
     folder, step = arguments.dir, arguments.step
     if step is None and (match := re.fullmatch(r"(.*/|)step-(\d+)/*", folder)):
         folder, step = match[1] or ".", match[2]
-    store = _open(folder)
+    store = open_checkpoints(folder)
     listing = catalog.scan(store)
     if not listing.commits:
         raise CheckpointError(f"no commits in {store.root}")
@@ -124,7 +150,7 @@ def _bar(title: str, total: int) -> Any:
 def _verify(arguments: argparse.Namespace) -> int:
     from slurmflash.snapshot.storage import catalog, integrity, leases
 
-    store, chosen = _choose(arguments)
+    store, chosen = choose(arguments)
     rows: list[dict[str, Any]] = []
     for snapshot in chosen:
         with leases.reading(store, snapshot.step):
@@ -151,7 +177,7 @@ def _export(arguments: argparse.Namespace) -> int:
         raise UsageError(f"FILE must be a file in a folder that exists, not {out}")
     if os.path.lexists(out) and not arguments.force:
         raise UsageError(f"{out} exists; add --force to replace it")
-    store, (*_, snapshot) = _choose(arguments)
+    store, (*_, snapshot) = choose(arguments)
 
     from slurmflash.ckpt.convert import export, outside
     from slurmflash.snapshot.format.model import human

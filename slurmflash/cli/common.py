@@ -5,10 +5,13 @@ import os
 import textwrap
 from collections.abc import Sequence
 from dataclasses import MISSING
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from slurmflash.config.schema import Config, keys
 from slurmflash.errors import UsageError
+
+if TYPE_CHECKING:
+    from slurmflash.store import Store
 
 Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 
@@ -67,6 +70,16 @@ def load_settings(arguments: argparse.Namespace, words: Sequence[str], default_n
     shown = msgspec.to_builtins(resolve(tree)) if arguments.resolve else OmegaConf.to_container(tree)
     print(yaml.safe_dump(masked(shown), sort_keys=False, allow_unicode=True), end="", flush=True)
     raise SystemExit(0)
+
+
+def open_folder(what: str, text: str) -> "Store":
+    from slurmflash.config.values import location
+    from slurmflash.store import is_url, open_store
+
+    url = location(what, text)
+    if not is_url(url) and not os.path.isdir(url):
+        raise UsageError(f"there is no folder {url}")
+    return open_store(url, retry_for=5, request_timeout=10 if what == "RUN_DIR" else 60)
 
 
 def settings_table() -> list[tuple[str, str, str]]:

@@ -7,17 +7,14 @@ import os
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from slurmflash.cli.common import Commands, command
+from slurmflash.cli.common import Commands, command, open_folder
 from slurmflash.errors import SlurmflashError, UsageError
-
-if TYPE_CHECKING:
-    from slurmflash.store import Store
 
 _STATUS_EXAMPLES = """
 slurmflash status runs/a                    state, step, nodes, checkpoints and the last failure
 slurmflash status runs/a --watch            again and again, until the job has ended
+slurmflash status runs                      one table of all runs in a folder
 slurmflash status s3://bucket/a --json
 """
 _STATES = "\n\nstates: waiting, running, finished, stopped, failed, dead. The exit status is 0 in all of them."
@@ -33,38 +30,35 @@ def add_to(commands: Commands) -> None:
     status.set_defaults(handler=_status)
     report = command(commands, "report", "show what a run did, and what each incident cost", _REPORT_EXAMPLES)
     report.set_defaults(handler=_report)
+    status.add_argument("dirs", nargs="+", metavar="RUN_DIR", help="folders or URLs of runs, or of folders of runs")
+    report.add_argument("dir", metavar="RUN_DIR", help="a folder or URL")
     for parser in (status, report):
-        parser.add_argument("dir", metavar="RUN_DIR", help="a folder or URL")
         parser.add_argument("--json", action="store_true", help="print one line of JSON")
     status.add_argument("--watch", action="store_true", help="repeat until the job has ended")
     status.add_argument("--every", type=float, default=2, metavar="SECONDS", help="the pause of --watch (default: 2)")
     report.add_argument("--html", metavar="FILE", help="write one self-contained page there")
 
 
-def _open(text: str) -> "Store":
-    from slurmflash.config.values import location
-    from slurmflash.store import is_url, open_store
-
-    url = location("RUN_DIR", text)
-    if not is_url(url) and not os.path.isdir(url):
-        raise UsageError(f"there is no folder {url}")
-    return open_store(url, retry_for=5, request_timeout=10)
-
-
 def _status(arguments: argparse.Namespace) -> int:
+    from concurrent.futures import ThreadPoolExecutor
+
     from slurmflash.report import terminal
-    from slurmflash.report.status import RunReader
+    from slurmflash.report.status import RunReader, runs_in
 
     if not 0 < arguments.every < math.inf:
         raise UsageError(f"--every must be a positive number of seconds, not {arguments.every:g}")
-    run = RunReader(_open(arguments.dir))
+    stores = [open_folder("RUN_DIR", text) for text in arguments.dirs]
+    runs = [RunReader(store) for parent in stores for store in runs_in(parent) or [parent]]
+    several = [run.store for run in runs] != stores[:1]
     while True:
-        standing = run.look()
+        with ThreadPoolExecutor(16) as threads:
+            standings = [*threads.map(RunReader.look_or_say if several else RunReader.look, runs)]
         if arguments.json:
-            _print_json(standing)
+            _print_json(standings if several else standings[0])
         else:
-            print(_CLEAR * (arguments.watch and sys.stdout.isatty()) + "\n".join(terminal.status(standing)), flush=True)
-        if not arguments.watch or standing.state not in ("waiting", "running"):
+            lines = terminal.table(standings) if several else terminal.status(standings[0])
+            print(_CLEAR * (arguments.watch and sys.stdout.isatty()) + "\n".join(lines), flush=True)
+        if not arguments.watch or not {"waiting", "running"} & {standing.state for standing in standings}:
             return 0
         time.sleep(arguments.every)
 
@@ -77,7 +71,7 @@ def _report(arguments: argparse.Namespace) -> int:
     out = arguments.html
     if out is not None and (not out or os.path.isdir(out) or not os.path.isdir(os.path.dirname(out) or ".")):
         raise UsageError(f"--html must be a file in a folder that exists, not {out!r}")
-    summary = summarize(_open(arguments.dir))
+    summary = summarize(open_folder("RUN_DIR", arguments.dir))
     if out:
         text = page.render(summary)
         try:

@@ -24,3 +24,9 @@ class Hook:
     )
     events: list[str] = setting([*HOOK_EVENTS], "Default: `[failure,exclusion,finish]`.")
     timeout: float = duration(10, "After this time the command is killed.")
+    on_commit: str = setting(
+        "",
+        "A shell command that one agent runs for each new commit, such as an evaluation or an upload. It gets "
+        "`$SLURMFLASH_COMMIT` and `$SLURMFLASH_STEP`. The commit is not deleted meanwhile.",
+    )
+    commit_timeout: float = duration(3600, "After this time that command is killed.")

@@ -9,7 +9,7 @@ from slurmflash.config.values import KEYS, SECTIONS, parse
 MANDATORY = "???"  # in a file of a config group: a later source must give the value
 _TARGET = rf"(?:oc\.\w+:|(?:{'|'.join([*SECTIONS, 'backends'])}|\.*)\.[\w.]*[}}$])"
 _REFERENCE, _OTHER = re.compile(rf"\$\{{{_TARGET}"), re.compile(rf"(\\*)\$\{{(?!{_TARGET})")
-_SHELL_COMMANDS = ("hook.command",)
+_SHELL_COMMANDS = ("hook.command", "hook.on_commit")
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSW|CREDENTIAL|WEBHOOK|KEY(_ID)?$", re.IGNORECASE)
 _SHORTEST_SECRET = 8
 

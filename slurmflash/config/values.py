@@ -56,7 +56,7 @@ def parse(key: str, raw: Any) -> tuple[str, Any]:
         if key == "ckpt.resume_from" and ("/" in value.partition(":")[0] or is_url(value)):
             raise UsageError(
                 f"{key} takes a step or a pin of this run, not the path {raw!r}. To go on with that run, give its "
-                "run.dir; to begin a new run from one of its steps, pass it to load as init_from"
+                "run.dir; to begin a new run from one of its steps, use `slurmflash ckpt branch`"
             )
         if key in _PLACES and is_url(value):  # now, before the settings are recorded
             check_url(key, value)

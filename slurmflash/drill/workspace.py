@@ -26,7 +26,14 @@ from slurmflash.store.probe import probe
 from slurmflash.store.scratch import remove_tree
 
 # A setting on the command line overrides these...
-DEFAULTS = ["check.on_start=false", "hook.command=", "metrics.dir=", "straggler.action=off", "hang.watch=true"]
+DEFAULTS = [
+    "check.on_start=false",
+    "hook.command=",
+    "hook.on_commit=",
+    "metrics.dir=",
+    "straggler.action=off",
+    "hang.watch=true",
+]
 # ...but not these, which keep the drill out of other runs, and out of the queue.
 _FORCED = ["log.dir=", "check.out=", "check.history=", "run.done_file=", "ckpt.archive=", "ckpt.resume_from="]
 _FORCED += ["slurm.max_requeues=0", "slurm.remember_for=0"]

@@ -4,6 +4,7 @@ A launcher hands its settings to all its agents. This is for agents that start o
 user's own srun: one that joins a live job takes from here what its own files now say differently.
 """
 
+import contextlib
 import copy
 import functools
 import json
@@ -21,11 +22,11 @@ from slurmflash.config.schema import Config
 from slurmflash.config.values import KEYS
 from slurmflash.errors import DamagedError
 from slurmflash.rendezvous.driver import newest_state
-from slurmflash.rendezvous.records import BEATS, Phase, State
+from slurmflash.rendezvous.records import BEATS, Launch, Phase, State
 from slurmflash.store import Store, open_store
 from slurmflash.store.records import Record, decode, printable
 
-_PRIVATE = ("worker.env", "hook.command")  # they often hold tokens, so they are not stored
+_PRIVATE = ("worker.env", "hook.command", "hook.on_commit")  # they often hold tokens, so they are not stored
 _OF_ONE_NODE = re.compile(r"agent\.|worker\.(per_node|bind_numa|accelerate_config)|.*(_dir|_file)$|(run|log|metrics)\.")
 
 
@@ -37,12 +38,11 @@ class KeptSettings(Record, frozen=True, kw_only=True):
 def settle(job: Job, typed: Collection[str], warn: Callable[[str], None], *, first: bool) -> Config:
     """The settings to run with. If the job has yet to begin, they are its own, and its `first` node stores them."""
     store = open_store(job.config.run.dir)
-    key = f"settings/{re.sub(r'[^A-Za-z0-9.-]', '_', job.launch.id)[:200]}.json"
     own = {name: masked(value) for name, value in flatten(msgspec.to_builtins(job.config)) if name not in _PRIVATE}
     state = None if job.supervised else newest_state(store)
     if state and state.launch.id == job.launch.id and state.phase is not Phase.CLOSED:
         try:
-            kept = decode(KeptSettings, store.get(key), store.url(key))
+            kept = _read(store, job.launch)
         except DamagedError:
             return job.config  # an earlier release began the job
         changed = {
@@ -55,8 +55,26 @@ def settle(job: Job, typed: Collection[str], warn: Callable[[str], None], *, fir
             return _with(job.config, changed, warn)
     if first:
         record = KeptSettings(settings=own, typed=tuple(name for name in typed if name in KEYS))
-        store.put(key, printable(json.dumps(msgspec.to_builtins(record), indent=1, ensure_ascii=False)).encode())
+        store.put(
+            _key(job.launch), printable(json.dumps(msgspec.to_builtins(record), indent=1, ensure_ascii=False)).encode()
+        )
     return job.config
+
+
+def newest(store: Store) -> dict[str, Any]:
+    """The settings of the run's latest job, by dotted key, where they were kept."""
+    with contextlib.suppress(DamagedError):
+        if state := newest_state(store):
+            return _read(store, state.launch).settings
+    return {}
+
+
+def _key(launch: Launch) -> str:
+    return f"settings/{re.sub(r'[^A-Za-z0-9.-]', '_', launch.id)[:200]}.json"
+
+
+def _read(store: Store, launch: Launch) -> KeptSettings:
+    return decode(KeptSettings, store.get(_key(launch)), store.url(_key(launch)))
 
 
 def _with(config: Config, changed: dict[str, Any], warn: Callable[[str], None]) -> Config:

@@ -47,7 +47,7 @@ class Supervisor:
         watcher.start()
         ended, policy = None, self._job.policy
         began = attended = time.monotonic()
-        while self._agents.running and not (ended and time.monotonic() > ended + _STRAGGLER_S):
+        while self._agents.running and not (ended and time.monotonic() > ended + self._patience):
             time.sleep(_POLL_S)
             self._reap()
             if self.signal and not self._stop:
@@ -68,6 +68,13 @@ class Supervisor:
         outcome = self._outcome()
         say_closing(self._job, outcome, self.state)
         return outcome
+
+    @property
+    def _patience(self) -> float:
+        """Once the job has ended. The node that commits may be waiting for `hook.on_commit`."""
+        hook, state = self._job.config.hook, self.state
+        waits = hook.on_commit and state and not self.signal and {*state.last_members[:1]} & {*self._agents.running}
+        return _STRAGGLER_S + (hook.commit_timeout if waits else 0)
 
     @property
     def _only_spares_run(self) -> bool:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from slurmflash.errors import Status, StoreError, UsageError
+from slurmflash.errors import SlurmflashError, Status, StoreError, UsageError
 from slurmflash.rendezvous.driver import newest_state, standing_by
 from slurmflash.rendezvous.records import BEATS, Phase, Policy, State, Update
 from slurmflash.rendezvous.rules import natural
@@ -13,9 +13,10 @@ from slurmflash.report.goodput import TimeBreakdown
 from slurmflash.report.history import LaunchHistory, RunHistory, active_at
 from slurmflash.report.incidents import FAULTS, Incident, Restart
 from slurmflash.report.reading import Reader
-from slurmflash.store import Store
+from slurmflash.store import FOLDER, Store, open_store
 
 _ENDINGS: dict[int, str] = {Status.FINISHED: "finished", Status.STOPPED: "stopped"}
+_RUN_FILES = {"run.json", "events"}
 _SAMPLED = 8
 _SKEW_S = 300  # a clock that is further off than this makes a live job look dead
 _LISTEN_TICKS = 2.5
@@ -32,7 +33,7 @@ class Checkpoint:
 @dataclass
 class Standing:
     run: str
-    state: str  # waiting, running, finished, stopped, failed or dead
+    state: str  # waiting, running, finished, stopped, failed or dead; in a table, also unknown
     reason: str
     attempt: int | None = None
     step: int | None = None
@@ -50,6 +51,20 @@ class Standing:
     missing: list[str] = field(default_factory=list)
 
 
+def runs_in(store: Store, depth: int = 2) -> list[Store]:
+    """The runs below a folder that is no run itself. Those of a sweep lie one level deeper."""
+    if _RUN_FILES & (names := store.list()).keys():
+        return []
+    found = []
+    for name in sorted((name for name in names if names[name] == FOLDER), key=natural):
+        inside = open_store(store.url(name), retry_for=store.retry_for)
+        try:
+            found += [inside] if _RUN_FILES & inside.list().keys() else runs_in(inside, depth - 1) if depth > 1 else []
+        except StoreError:  # not ours to read, which its row will say
+            found.append(inside)
+    return found
+
+
 class RunReader:
     """A run's records. Each `look` reads only what is new."""
 
@@ -63,7 +78,7 @@ class RunReader:
 
     def look(self) -> Standing:
         state = newest_state(self.store)
-        if state is None and not {"run.json", "events"} & self.store.list().keys():
+        if state is None and not _RUN_FILES & self.store.list().keys():
             raise UsageError(f"{self.store.root} is not the folder of a run{self._hint()}")
         silence = self._silence(state)
         for writer, event in self._reader.read():
@@ -79,15 +94,17 @@ class RunReader:
         self._add_progress(standing)
         return standing
 
-    def _hint(self) -> str:
-        inside = [name for name in sorted(self.store.list())[:100] if "run.json" in self._names(name)]
-        return f"; these in it are: {', '.join(inside[:5])}" if inside else ""
-
-    def _names(self, folder: str) -> dict[str, int]:
+    def look_or_say(self) -> Standing:
+        """For one of many runs, which must not hide the others."""
         try:
-            return self.store.list(folder)
-        except StoreError:  # a file, or not ours to read
-            return {}
+            return self.look()
+        except SlurmflashError as error:
+            return Standing(self.store.root, "unknown", str(error))
+
+    def _hint(self) -> str:
+        names = [run.root.removeprefix(f"{self.store.root}/") for run in runs_in(self.store)]
+        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+        return f"; these in it are: {', '.join(names[:5])}{more}" if names else ""
 
     def _silence(self, state: State | None) -> str:
         """Empty if the job has ended, or an agent lives. A fresh heartbeat settles that without any wait."""
@@ -152,7 +169,7 @@ class RunReader:
             if commit.time > (standing.step_time or 0) and commit.step > (standing.step or 0):  # the fresher news
                 standing.step, standing.step_time = commit.step, commit.time
                 standing.memory = Checkpoint(commit.step, commit.time)
-        if wall := sum(self.breakdown.seconds.values()):
+        if self.breakdown.sees_steps and (wall := sum(self.breakdown.seconds.values())):
             standing.goodput = self.breakdown.seconds["training"] / wall
         faults = [incident for incident in self.incidents if incident.kind in FAULTS]
         standing.faults, standing.last_failure = len(faults), faults[-1] if faults else None

@@ -21,6 +21,19 @@ def status(standing: Standing) -> list[str]:
     return [head, *(plain(f"  {name:13}{text}") for name, text in facts(standing))]
 
 
+def table(standings: list[Standing]) -> list[str]:
+    rows = [("RUN", "STATE", "STEP", "STEPS/S", "ERROR")]
+    for each in standings:
+        failure = each.last_failure.text if each.last_failure else ""
+        error = failure or each.reason if each.state in ("failed", "dead", "unknown") else failure
+        step, rate = "" if each.step is None else f"{each.step:,}", f"{each.rate:.3g}" if each.rate else ""
+        rows.append((plain(each.run), each.state, step, rate, plain(error.partition("\n")[0])))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        f"{a:{widths[0]}}  {b:{widths[1]}}  {c:>{widths[2]}}  {d:>{widths[3]}}  {e}".rstrip() for a, b, c, d, e in rows
+    ]
+
+
 def facts(standing: Standing, dated: Callable[[float], str] = ago) -> Iterator[tuple[str, str]]:
     if standing.step is not None:
         when = f", {dated(standing.step_time)}" if standing.step_time else ""

@@ -303,6 +303,8 @@ def test_a_sweep_is_one_array_whose_tasks_are_preempted_and_resume_alone(cluster
     cluster.command("sbatch", "-p", "urgent", "-N5", "--exclusive", "-o", os.devnull, "--wrap", "true")
     assert wait_for_end(tasks[1], 0, requeues=1).find(r"is requeued \(by Slurm\)")
     assert [source for _, source in resumed(tasks[1])] == ["storage"]
+    rows = [line.split()[:2] for line in cli("status", sweep).stdout.splitlines()[1:]]
+    assert rows == [[task.run_dir, "finished"] for task in tasks]
     assert [task.find(r"with site (\w) and --lr (\S+)")[-1] for task in tasks] == [
         (site, rate) for site in "ab" for rate in ("1e-3", "3e-4")
     ]

@@ -133,7 +133,8 @@ def test_what_is_no_run_gets_a_clear_message(tmp_path, verb, capsys):
     eventful(tmp_path / "a").write()
     (tmp_path / "a/run.json").touch()
     (tmp_path / "file").touch()
-    for target, message in [("", "not the folder of a run; these in it are: a"), ("b", "no folder"), ("file", "no f")]:
+    parent = [("", "not the folder of a run; these in it are: a")] if verb == "report" else []
+    for target, message in [*parent, ("b", "no folder"), ("file", "no f")]:
         assert main([verb, str(tmp_path / target)]) == 2
         assert message in capsys.readouterr().err
     assert main(["report", str(tmp_path / "a"), "--html", str(tmp_path / "no/page.html")]) == 2

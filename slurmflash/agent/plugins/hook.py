@@ -78,44 +78,58 @@ class HookRunner(Plugin):
 
     def _run(self) -> None:
         while event := self._queue.get():
-            try:
-                problem = self._call(event)
-            except OSError as error:
-                problem = f"could not be started: {error.strerror}"
-            if problem:
+            env = {
+                "SLURMFLASH_TEXT": printable(event["text"]).replace("\0", "")[:_LONGEST_TEXT],
+                "SLURMFLASH_RUN_DIR": self._run_dir,
+            }
+            if problem := run_command(
+                self._settings.command, event, env, self._settings.timeout, "hook.timeout", set()
+            ):
                 self._node.console.emit("warning", f"hook.command for the {event['event']} event {problem}")
 
-    def _call(self, event: dict[str, Any]) -> str:
-        env = os.environ | {
-            "SLURMFLASH_EVENT": event["event"],
-            "SLURMFLASH_TEXT": printable(event["text"]).replace("\0", "")[:_LONGEST_TEXT],
-            "SLURMFLASH_RUN_DIR": self._run_dir,
-        }
+
+def run_command(
+    command: str, event: dict[str, Any], env: dict[str, str], timeout: float, setting: str, running: set[int]
+) -> str:
+    """Runs a shell command with an event on its standard input. Returns what went wrong, if anything.
+
+    Its process group is in `running` meanwhile.
+    """
+    try:
         # Files and not pipes, which a child that the command leaves behind would keep open.
         with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output:
             given.write(json.dumps(event).encode() + b"\n")
             given.seek(0)
             process = subprocess.Popen(
-                self._settings.command,
+                command,
                 shell=True,
-                env=env,
+                env=os.environ | env | {"SLURMFLASH_EVENT": event["event"]},
                 stdin=given,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
                 preexec_fn=restore_file_limit,
             )
+            running.add(process.pid)
             try:
-                status = process.wait(self._settings.timeout)
+                status = process.wait(timeout)
             except subprocess.TimeoutExpired:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                kill(process.pid)
                 process.wait()
-                return f"was killed after {self._settings.timeout:g} s (hook.timeout)"
+                return f"was killed after {timeout:g} s ({setting})"
+            finally:
+                running.discard(process.pid)
             output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_OUTPUT))
             said = " ".join(output.read().decode(errors="replace").split())
-        how = f"ended with status {status}" if status > 0 else f"was {describe_exit(status)}"
-        return f"{how}: {said or 'no output'}" if status else ""
+    except OSError as error:
+        return f"could not be started: {error.strerror}"
+    how = f"ended with status {status}" if status > 0 else f"was {describe_exit(status)}"
+    return f"{how}: {said or 'no output'}" if status else ""
+
+
+def kill(group: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
 
 
 def create(job: Job, node: Node) -> Plugin | None:

@@ -67,13 +67,11 @@ class Writer:
         self._first_slot.set()
         self.overlap = Overlap(settings.timeout, park) if settings.overlap else None
 
-    def save(
-        self, opened: Opened, serial: int, step: int, walk: Walk, generators: dict[str, Any] | None, wanted: Wanted
-    ) -> bool:
-        """True if the worker is to park."""
+    def save(self, opened: Opened, serial: int, step: int, walk: Walk, beside: dict[str, Any], wanted: Wanted) -> bool:
+        """`beside` goes into the rank's index. True if the worker is to park."""
         ahead, self._ahead = self._ahead, None
         call, layout = self._link.client.call, self._layout_for(opened, walk)
-        content = {"format": walk.format, "generators": generators, "state": walk.tree, "notes": walk.notes}
+        content = {"format": walk.format, **beside, "state": walk.tree, "notes": walk.notes}
         if walk.partitioned:
             content["partitioned"] = walk.partitioned
         text, arranged = index.write_index(content), layout.arranged
@@ -93,7 +91,7 @@ class Writer:
         except FileNotFoundError:
             if not (ahead and lease is ahead[1]):
                 raise
-            return self.save(opened, serial, step, walk, generators, wanted)  # it was deleted since the last save
+            return self.save(opened, serial, step, walk, beside, wanted)  # it was deleted since the last save
         tensors = [*map(shards.local, walk.tensors)] if layout.distributed else walk.tensors
         devices = memory.accelerators(tensors + placed.tensors)
         slot.warm(devices[0] if devices else None)
@@ -123,7 +121,7 @@ class Writer:
             more = size if repeatable and size <= _SHORT_COPY else 0
             answer = call(messages.SealSlot(lease.path, seal, arranged.token, groups.filled, more, repeatable), QUICK_S)
             if answer is None:
-                return self.save(opened, serial, step, walk, generators, wanted)
+                return self.save(opened, serial, step, walk, beside, wanted)
             self._ahead = (opened, answer.next) if answer.next else None
             if answer.differing:
                 self._differing = self._differing.union(answer.differing)

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
@@ -57,19 +58,26 @@ class Home:
         """Frees what this user's dead jobs of other runs left on this node."""
         ours = "-".join(self.path.name.split("-")[:3])
         swept = []
-        for other in self.path.parent.iterdir():
-            if re.match(rf"slurmflash-{os.getuid()}-[0-9a-f]{{12}}-", other.name) and ours not in other.name:
-                with contextlib.suppress(OSError):  # which a lock that is taken raises too
-                    if _private(other) and (other / "owner").exists():
-                        with filelock.FileLock(other / "lock", blocking=False):
-                            remove(other)
-                        swept.append(other)
+        for other in abandoned(self.path.parent, but=ours):
+            with contextlib.suppress(OSError):
+                remove(other)
+                swept.append(other)
         return swept
 
     def leave(self, *, keep_slots: bool) -> None:
         if not keep_slots or not any(map(is_sealed, self.path.glob("*/*.seal"))):
             remove(self.path)
         self._lock.release()
+
+
+def abandoned(shm_dir: Path, but: str = "/") -> Iterator[Path]:
+    """This user's folders that no live process owns, but for those whose name has that text. Each comes locked."""
+    for other in sorted(shm_dir.iterdir()):
+        if re.match(rf"slurmflash-{os.getuid()}-[0-9a-f]{{12}}-", other.name) and but not in other.name:
+            with contextlib.suppress(OSError):  # which a lock that is taken raises too
+                if _private(other) and (other / "owner").exists():
+                    with filelock.FileLock(other / "lock", blocking=False):
+                        yield other
 
 
 def remove(home: Path) -> None:

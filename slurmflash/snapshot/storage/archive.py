@@ -42,7 +42,7 @@ class Archiver:
             there = catalog.scan(target, [snapshot.step])
             try:
                 if snapshot not in there.records:
-                    _copy(store, target, snapshot)
+                    copy_commit(store, target, snapshot)
                     path = target.url(catalog.step_folder(snapshot.step))
                     self._emit("archived", f"archived step {snapshot.step} to {path}", step=snapshot.step, path=path)
             except DamagedError as error:
@@ -50,7 +50,7 @@ class Archiver:
             self._done.add((settings.archive, snapshot))
 
 
-def _copy(store: Store, target: Store, snapshot: SnapshotId) -> None:
+def copy_commit(store: Store, target: Store, snapshot: SnapshotId) -> None:
     with leases.reading(store, snapshot.step):
         commit = catalog.read_commit(store, snapshot)
         commits.refuse_foreign(target, snapshot.step)

@@ -20,6 +20,15 @@ def chosen(listing: Listing, settings: Ckpt) -> set[SnapshotId]:
     return {*listing.commits[-settings.keep :], *periodic, *listing.pins.values()}
 
 
+def staying(listing: Listing, settings: Ckpt, good: SnapshotId) -> set[SnapshotId]:
+    """What stays beside `good`, the commit that was just made."""
+    # What is later than `good` may be the work of a newer job, or still being written.
+    later = [snapshot for snapshot in listing.records if snapshot > good]
+    # Higher steps that no rollback has voided are from a run that this one did not resume.
+    higher = [snapshot for snapshot in listing.commits if snapshot.step > good.step]
+    return {good, *chosen(listing, settings), *later, *higher}
+
+
 def retire(
     store: Store, settings: Ckpt, good: SnapshotId, needed: Callable[[Listing], Collection[SnapshotId]]
 ) -> list[int]:
@@ -30,11 +39,7 @@ def retire(
     listing = catalog.scan(store)
     if good not in listing.commits:
         return []
-    kept = {good, *chosen(listing, settings), *needed(listing)}
-    # What is later than `good` may be the work of a newer job, or still being written.
-    kept |= {snapshot for snapshot in listing.records if snapshot > good}
-    # Higher steps that no rollback has voided are from a run that this one did not resume.
-    kept |= {snapshot for snapshot in listing.commits if snapshot.step > good.step}
+    kept = {*staying(listing, settings, good), *needed(listing)}
     for step in listing.empty:  # a crash came just before the last of its deleting
         if step < good.step:
             store.discard_folder(catalog.step_folder(step))

@@ -1,0 +1,138 @@
+"""What follows a first run: a branch with a new rate, many runs, logs, a command for each commit, and clearing up."""
+
+import json
+
+import pytest
+import torch
+from harness import SLURMFLASH, until
+from harness.jobs import committed_steps
+from harness.nodes import node  # noqa: F401
+from harness.synthetic import large_run
+
+from slurmflash.cli.main import main
+from slurmflash.errors import UsageError
+from slurmflash.snapshot.memory.home import Home, home_path
+from slurmflash.snapshot.storage import leases
+from slurmflash.store import open_store
+
+# ruff: noqa: F811
+
+
+def say(capsys, *words, status=0):
+    assert main([*map(str, words)]) == status
+    return "".join(capsys.readouterr())
+
+
+def trainee(lr, betas=(0.9, 0.99)):
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.Adam(model.parameters(), lr=lr, betas=betas)
+    lr_scheduler = torch.optim.lr_scheduler
+    parts = [lr_scheduler.LinearLR(optimizer, 0.5, total_iters=2), lr_scheduler.CosineAnnealingLR(optimizer, 10)]
+    return {"model": model, "optim": optimizer, "schedule": lr_scheduler.SequentialLR(optimizer, parts, [2])}
+
+
+def train(state, steps, ckpt=None):
+    rates = []
+    for step in steps:
+        state["model"](torch.ones(2)).backward()
+        rates.append(state["optim"].param_groups[0]["lr"])
+        state["optim"].step(), state["schedule"].step()
+        if ckpt:
+            ckpt.save(step, state, persist=True)
+    return rates
+
+
+def test_a_branch_keeps_its_step_and_moments_and_takes_the_new_rate_only_if_asked(node, capsys, tmp_path):
+    with node.open(keep=9) as ckpt:
+        ckpt.load(state := trainee(0.1))
+        train(state, range(1, 7), ckpt)
+    assert "copied step 4" in say(capsys, "ckpt", "branch", node.folder, tmp_path / "b", "--step", 4)
+    assert "a branch needs a new place" in say(capsys, "ckpt", "branch", node.folder, tmp_path / "b", status=2)
+    branch, wanted = tmp_path / "b/checkpoints", train(trainee(0.01), range(8))
+
+    with node.open(branch) as ckpt:
+        state = trainee(0.01, (0.8, 0.99))
+        assert ckpt.load(state) == 4
+        assert train(state, [5], ckpt) == pytest.approx([10 * wanted[4]])
+    (warning,) = node.said("warning")
+    assert "lr=0.01 with 0.1" in warning and "keep=['betas', 'lr']" in warning
+    for done in (5, 6):  # the second is a restart, which must not scale the rate again
+        with node.open(branch) as ckpt:
+            state = trainee(0.01, (0.8, 0.99))
+            assert ckpt.load(state, keep=["lr", "betas"]) == done
+            assert all(moments["step"] == done for moments in state["optim"].state.values())
+            assert train(state, [done + 1], ckpt) == pytest.approx([wanted[done]])
+            assert state["optim"].param_groups[0]["betas"] == (0.8, 0.99)
+    assert node.said("warning") == [warning] and committed_steps(node.folder)[-1] == 6
+    with node.open(branch) as ckpt, pytest.raises(UsageError, match=r"cannot keep 'rate'.* lr"):
+        ckpt.load(trainee(0.01), keep=["rate"])
+
+
+def test_prune_shows_what_it_would_delete_and_spares_pins_and_readers(node, capsys):
+    with node.open(keep=9) as ckpt:
+        for step in range(1, 8):
+            ckpt.save(step, {"step": step}, persist=True, pin="best" if step == 1 else None)
+    words = ["ckpt", "prune", node.folder, "--keep", 1, "--keep-every", 4]
+    with leases.reading(open_store(str(node.folder)), 2):
+        assert json.loads(say(capsys, *words, "--json")) == [3, 5, 6] and len([*node.folder.glob("step-*")]) == 7
+        assert say(capsys, *words, "--delete").count("deleted") == 3
+    assert sorted(path.name for path in node.folder.glob("step-*")) == ["step-1", "step-2", "step-4", "step-7"]
+    assert "at least 1" in say(capsys, "ckpt", "prune", node.folder, "--keep", 0, status=2)
+
+
+def test_the_memory_of_dead_jobs_is_shown_and_freed_and_that_of_live_ones_is_not(shm, capsys):
+    dead, live = (Home(home_path(shm, run, "n1")) for run in "ab")
+    (dead.path / "ckpt").mkdir()
+    (dead.path / "ckpt/0.slot").write_bytes(bytes(8192))
+    dead._lock.release()
+    assert f"would free {dead.path}: 8.0 KiB" in say(capsys, "shm", f"ckpt.shm_dir={shm}") and dead.path.exists()
+    say(capsys, "shm", f"ckpt.shm_dir={shm}", "--delete")
+    assert [*shm.iterdir()] == [live.path]
+
+
+def test_status_has_a_row_for_each_of_many_runs(tmp_path, capsys):
+    for name in [*"abcde", "sweep/0", "sweep/1"]:
+        large_run(tmp_path / "runs" / name, 2, 40)
+    (tmp_path / "empty").mkdir()
+    rows = say(capsys, "status", tmp_path / "runs", tmp_path / "empty").splitlines()
+    assert rows[0].split() == ["RUN", "STATE", "STEP", "STEPS/S", "ERROR"] and len(rows) == 9
+    assert "sweep/1" in rows[7] and "unknown" in rows[8] and "not the folder of a run" in rows[8]
+    (one,) = json.loads(say(capsys, "status", tmp_path / "runs/sweep", "--json"))[1:]
+    assert (
+        one == json.loads(say(capsys, "status", tmp_path / "runs/sweep/1", "--json"))
+        and f" {one['step']:,} " in rows[7]
+    )
+
+
+@pytest.mark.slow
+def test_logs_and_commits_are_followed_across_a_restart_and_a_command_gets_each_commit(machine, capsys):
+    (script := machine.folder / "train.py").write_text(
+        "import os, time, slurmflash\n"
+        "with slurmflash.Checkpointer('own', keep=1) as ckpt:\n"
+        "    for step in range((ckpt.load({}) or 0) + 1, 5):\n"
+        "        print('step', step)\n"
+        "        ckpt.save(step, {}, persist=True), ckpt.wait()\n"
+        "        while step == 2 and not os.path.exists('go'):\n"
+        "            time.sleep(0.05)\n"
+        "        assert step != 3\n"
+    )
+    command = "until [ -e go2 ]; do sleep 0.05; done; ls ${SLURMFLASH_COMMIT}/commit-* && echo $SLURMFLASH_STEP >>seen"
+    job = machine.run("nodes.local=1", f"hook.on_commit={command}", "log.dir=elsewhere", "--", script)
+    until(lambda: len(job.events("commit")) == 2, lambda: job.console)
+    logs = machine.start(*SLURMFLASH, "logs", machine.run_dir, "-f")
+    listed = machine.start(*SLURMFLASH, "ckpt", "list", machine.run_dir, "--follow", "--json")
+    logs.expect("step 2"), listed.expect('"step": 2')
+    (machine.folder / "go").touch()
+    job.expect("waiting up to 3600 s for hook.on_commit of step 4"), listed.expect('"step": 4')
+    (machine.folder / "go2").touch()
+    job.wait()
+    assert (machine.folder / "seen").read_text().split() == [*"1234"], "none was deleted before its turn"
+    assert logs.wait().find(r"(?m)^(?:==> )?(attempt \d|step \d)") == [
+        "attempt 0",
+        "step 1",
+        "step 2",
+        "step 3",
+        "attempt 1",
+        "step 4",
+    ]
+    assert "has no rank-5.log" in say(capsys, "logs", machine.run_dir, "--rank", 5, status=2)
