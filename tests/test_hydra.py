@@ -80,9 +80,11 @@ def test_defaults_lists_groups_and_their_overrides(mine):
 
 
 def test_groups_come_from_the_sites_folder_and_from_packages(mine, tmp_path, monkeypatch):
-    mine("config.yaml", "ckpt.keep: 5\n")
-    config = load(["site=lab"], site="mine")
-    assert (config.run.root, config.ckpt.keep) == ("/scratch/me/runs", 5)
+    mine("config.yaml", "defaults: [{queue: preemptible}]\nckpt.keep: 5\n")
+    mine("own/config.yaml", "ckpt.keep_every: 7\n")
+    config = load(["site=lab"], site="mine", folders=["mine/own"], name="config")
+    assert (config.run.root, config.ckpt.keep, config.ckpt.keep_every) == ("/scratch/me/runs", 5, 7)
+    assert (config.slurm.max_idle, load(["~queue"], site="mine").slurm.max_idle) == (10, 3)
     mine("lab_conf/__init__.py", "")
     mine("lab_conf/team/vision.yaml", "ckpt.keep: 6\n")
     mine("lab-1.dist-info/METADATA", "Name: lab\nVersion: 1\n")
@@ -169,7 +171,11 @@ def test_a_sweep_takes_every_combination_as_it_was_typed():
 
 @pytest.mark.parametrize(
     ("words", "message"),
-    [("ckpt.keep=1,0", "ckpt.keep must be at least 1"), ("ckpt.keep=1,2 ckpt.dir=/c", "would share ckpt.dir")],
+    [
+        ("ckpt.keep=1,0", "ckpt.keep must be at least 1"),
+        ("ckpt.keep=1,2 ckpt.archive=/c", "would share ckpt.archive"),
+        ("ckpt.keep=1,2 ckpt.dir=/c", "would share ckpt.dir"),
+    ],
 )
 def test_every_task_of_a_sweep_is_checked_before_any_is_queued(words, message, capsys):
     assert main(["submit", "--multirun", *words.split(), "--", str(ROOT / "examples/train_gpt.py")]) == 2

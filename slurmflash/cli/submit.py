@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from slurmflash.cli.common import Commands, add_sources, command, load_settings, source_options
@@ -87,8 +88,10 @@ def _submit(arguments: argparse.Namespace) -> int:
             if script.kind == "script" and not config.slurm.python:  # whose grammar may be another
                 _check_syntax(script.target)
     if ours.multirun:
-        if len({task_settings(ours, tasks[0].settings, number, "run").ckpt.dir for number in "01"}) == 1:
-            raise UsageError(f"all tasks of the sweep would share ckpt.dir; give ckpt.dir={config.ckpt.dir}-%a")
+        one, other = (task_settings(ours, tasks[0].settings, number, "run") for number in "01")
+        for key in ("ckpt.dir", "ckpt.archive", "run.done_file"):
+            if (place := attrgetter(key)(one)) and place == attrgetter(key)(other):
+                raise UsageError(f"all tasks of the sweep would share {key}; give {key}={place}-%a")
         if (array := option(options, "--array", "-a"))[:1] in ("", "%"):
             options.append(f"--array=0-{len(tasks) - 1}{array}")
         for number, task in enumerate(tasks):

@@ -31,6 +31,7 @@ from slurmflash.config.values import SECTIONS
 from slurmflash.errors import UsageError
 
 ENTRY_POINTS = "slurmflash.config"
+SITE = "_site_"  # stands for the site's `config`, which a user's own of that name would hide
 _SUFFIXES = (".yaml", ".yml")
 _MOST_GROUPS = 8
 _NAME = r"\w[\w-]*(/\w[\w-]*)*"
@@ -66,10 +67,12 @@ def group_of(word: str) -> str:
 
 
 @functools.cache
-def composed(path: tuple[str, ...], name: str, choices: tuple[str, ...]) -> list[tuple[str, Any]]:
-    """The settings that the config `name`, if any, and the chosen options give, as `references.prepare` has them."""
-    name = re.sub(r"\.ya?ml$", "", name)
-    if name:
+def composed(
+    path: tuple[str, ...], site: str, configs: tuple[str, ...], choices: tuple[str, ...]
+) -> list[tuple[str, Any]]:
+    """The settings that the configs and the chosen options give, as `references.prepare` has them."""
+    configs = tuple(re.sub(r"\.ya?ml$", "", name) for name in configs)
+    for name in {*configs} - {SITE}:
         _check_option(path, *name.rpartition("/")[::2])
     for word in choices:
         for option in re.findall(r"[^][, ]+", word.partition("=")[2]):
@@ -78,8 +81,9 @@ def composed(path: tuple[str, ...], name: str, choices: tuple[str, ...]) -> list
     if len(last := {group_of(word): word for word in choices}) > _MOST_GROUPS:
         raise UsageError(f"at most {_MOST_GROUPS} groups can be chosen on a command line; put them in a defaults list")
     Plugins.instance().register(_Source)
-    primary = {"defaults": [*([name] if name else []), "_self_"]}
+    primary = {"defaults": [*configs, "_self_"]}
     folders = [f"{_Source.scheme()}://{folder}" for folder in path]
+    _Source.site = site
     ConfigStore.instance().store("slurmflash_user", primary | {"hydra": {"searchpath": folders}})
     # Hydra wants a plus on each group that no defaults list has, and none on the others. We take either for both.
     spellings = [[word] if word[0] == "~" else [f"+{word.lstrip('+')}", word.lstrip("+")] for word in last.values()]
@@ -104,6 +108,8 @@ def _check_option(path: Sequence[str], group: str, option: str) -> None:
 
 class _Source(ConfigSource):
     """A file's keys are whole, as under `# @package _global_`, unless it names a package or lies in, say, `ckpt/`."""
+
+    site = ""  # the site's folder
 
     @staticmethod
     def scheme() -> str:
@@ -135,7 +141,8 @@ class _Source(ConfigSource):
 
     def _file(self, config_path: str) -> Path | None:
         stem = re.sub(r"\.ya?ml$", "", config_path)
-        found = [file for suffix in _SUFFIXES if (file := Path(self.path, stem + suffix)).is_file()]
+        folder, stem = (self.site, "config") if stem == SITE else (self.path, stem)
+        found = [file for suffix in _SUFFIXES if (file := Path(folder, stem + suffix)).is_file()]
         if len(found) > 1:
             raise UsageError(f"both {found[0]} and {found[1].name} exist; keep one")
         return found[0] if found else None

@@ -51,17 +51,18 @@ def merge(
     """
     given: _Given = [("run.name", literal(default_name))]
     choices = tuple(word for word in overrides if groups.group_of(word))
+    names = []
     if os.path.isdir(site):
         folders = [*folders, site]
-        if "config" in groups.options([site], ""):
-            given += groups.composed(groups.search_path([site]), "config", ())
+        names += [groups.SITE] * ("config" in groups.options([site], ""))
     elif site:
         given += _read(site)
-    if name or choices or folders:
+    names += [name] if name else []
+    if names or choices or folders:
         path = groups.search_path(folders)
         for word in choices:
             _check_group(word, path)
-        given += groups.composed(path, name, choices) if name or choices else []
+        given += groups.composed(path, os.path.abspath(site), tuple(names), choices) if names or choices else []
     for file in files:
         given += _read(file)
     for word in overrides:
@@ -89,6 +90,8 @@ def resolve(merged: DictConfig) -> Config:
     for key in raw:
         if has_reference(raw[key]):
             value = _select(tree, key)
+            if key == "ckpt.dir":
+                continue  # `_check` has the better message for a missing bucket
             try:
                 OmegaConf.update(tree, key, literal(parse(key, _as_text(value))[1]))
             except UsageError as error:

@@ -26,7 +26,8 @@ from slurmflash.rendezvous.records import BEATS, Launch, Phase, State
 from slurmflash.store import Store, open_store
 from slurmflash.store.records import Record, decode, printable
 
-_PRIVATE = ("worker.env", "hook.command", "hook.on_commit")  # they often hold tokens, so they are not stored
+# These often hold tokens, so they are not stored.
+_PRIVATE = ("worker.env", "worker.resume_args", "slurm.srun_args", "slurm.wrapper", "hook.command", "hook.on_commit")
 _OF_ONE_NODE = re.compile(r"agent\.|worker\.(per_node|bind_numa|accelerate_config)|.*(_dir|_file)$|(run|log|metrics)\.")
 
 
@@ -82,7 +83,7 @@ def _with(config: Config, changed: dict[str, Any], warn: Callable[[str], None]) 
     for name, value in changed.items():
         *sections, field = name.split(".")
         section = functools.reduce(getattr, sections, config)
-        warn(f"keeping {name}={value}, with which the job began; {getattr(section, field)} holds from its next start")
+        warn(f"keeping {name}={value}, with which the job began; the new value holds from its next start")
         setattr(section, field, value)
     return config
 

@@ -4,7 +4,7 @@ from slurmflash.config.schema import Config
 from slurmflash.errors import UsageError
 from slurmflash.store import open_store
 
-_PER_TASK = ("run.dir=", "run.name=", "run.done_file=", "ckpt.dir=", "ckpt.s3.prefix=", "log.dir=")
+_PER_TASK = ("run.dir=", "run.name=", "run.done_file=", "ckpt.dir=", "ckpt.archive=", "ckpt.s3.prefix=", "log.dir=")
 
 
 def for_task(settings: list[str], task: str) -> list[str]:
