@@ -77,7 +77,7 @@ class Standby:
                 except TimeoutError:
                     answer = {"refusal": "the standby does not answer"}
                 if answer and not answer["refusal"]:
-                    self.used_up = not self.ready.get("forks", True)
+                    self.used_up = answer["last"]
                     line.settimeout(None)
                     return answer["pid"], line
                 line.close()
@@ -115,6 +115,7 @@ class RankStandbys:
 
     def __init__(self, spawner: Spawner, local_rank: int, memory: int, dropped: dict[str, str], emit: Emit) -> None:
         self.imports: dict[str, Import] = {}  # by name, in the order in which a worker has made them
+        self.edition = 0  # counts the times that they were learned anew
         self.read: set[str] = set()  # the inputs that any of them reads
         self.set_up_files: modules.Stamps = {}  # of the code above a restart point that suits any rank
         self.began: tuple[str, str] | None = None  # how the newest worker was started, and why not faster
@@ -264,7 +265,7 @@ class RankStandbys:
             self._differed.add(message["entry"])
         self._cold = self._cold if message["learned"] else message["why"]
         self._end(self._importer)
-        self.imports = {}
+        self.imports, self.edition = {}, self.edition + 1
 
     def _start_importer(self, like: Job) -> Standby:
         ours, theirs = pair()

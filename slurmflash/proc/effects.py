@@ -49,12 +49,12 @@ def get_input(name: str) -> str | None:
         return "some" if logging.root.handlers else None
     if name == SEED:
         return "given" if _unseeded and random.getstate()[1][:4] not in _unseeded else None
-    value = _variables().get(os.fsencode(name))
+    value = variables().get(os.fsencode(name))
     return None if value is None else os.fsdecode(value)
 
 
 def inputs() -> Inputs:
-    return {name: get_input(name) for name in (*map(os.fsdecode, _variables()), ARGV, PATH, HANDLERS, SEED)}
+    return {name: get_input(name) for name in (*map(os.fsdecode, variables()), ARGV, PATH, HANDLERS, SEED)}
 
 
 def set_input(name: str, value: str | None) -> None:
@@ -70,7 +70,7 @@ def set_input(name: str, value: str | None) -> None:
         del os.environ[name]
 
 
-def _variables() -> dict[bytes, bytes]:
+def variables() -> dict[bytes, bytes]:
     return os.environ._data  # type: ignore[attr-defined,no-any-return]
 
 
@@ -80,7 +80,7 @@ def _lists() -> list[list[Any]]:
 
 class Snapshot:
     def __init__(self) -> None:
-        self._variables = _variables().copy()
+        self._variables = variables().copy()
         self._lists = [list(items) for items in _lists()]
         self._values = [*map(signal.getsignal, _SIGNALS), *(getattr(sys, name) for name in _HOOKS), logging.root.level]
 

@@ -9,6 +9,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -19,14 +20,15 @@ from slurmflash.proc.child import Job
 from slurmflash.proc.preload import READ_AGAIN, PackagePart, preloaded
 
 _TORCH = ("torch", "torch.cuda", "torch.distributed")  # what any package may call as it is imported
+_MACHINERY = ("importlib", "_frozen_importlib", "slurmflash.proc.", "slurmflash.watch.")
 _LONGEST_REPORT = 10_000  # characters
 
 
 def outdated(job_inputs: effects.Inputs) -> str:
     """Why what was imported ahead does not suit a job with these variables and arguments. The script has not run."""
     for part in preloaded.parts:
-        for name, value in part.reads.items():
-            if job_inputs.get(name, value) != value and name not in preloaded.replayed:
+        for name in sorted(part.reads.keys() & job_inputs.keys()):
+            if job_inputs[name] != part.reads[name] and name not in preloaded.replayed:
                 return f"{part.package} read {name} when it was imported ahead, and this worker's differs"
     return modules.changed(preloaded.stamps)
 
@@ -51,7 +53,7 @@ class Finder:
         self._report = report
         self._differs = differs
         self._own_package = "" if script else modules.package_of(job["target"])  # the user's, wherever it lies
-        self._hidden = {name: part for part in preloaded.parts for name in part.modules}
+        self._namesakes: dict[tuple[frozenset[str], str], frozenset[str]] = {}  # on each `sys.path` so far
         self._users = {"__main__"}
         self._imported = dict.fromkeys(_TORCH)  # by name, and not only as part of another import
         self._outermost: dict[int, tuple[ModuleSpec, float, dict[str, Any]]] = {}  # by thread
@@ -60,13 +62,12 @@ class Finder:
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         spec = modules.find(name, path, target)
-        if (part := self._hidden.get(name)) and not part.shown and not self._other_file(part):
+        if (part := preloaded.hidden.get(name)) and not part.shown and not self._other_file(part):
             spec = copy.copy(spec) if spec else ModuleSpec(name, None)
             spec.loader = _ShowingLoader(spec.loader, lambda: self._show(name, part))  # type: ignore[assignment]
             return spec
         if part and not part.shown:
             self._differs(self._other_file(part), part)
-            self._hidden = {key: one for key, one in self._hidden.items() if one.package != part.package}
             for one in preloaded.parts:
                 one.shown |= one.package == part.package
         if spec and (modules.is_users(spec) or modules.package_of(name) == self._own_package):
@@ -85,8 +86,11 @@ class Finder:
                 importlib.import_module(min(part.modules))
 
     def _other_file(self, part: PackagePart) -> str:
-        name = part.package
-        if name in part.modules and any(name in modules.names_in(str(one)) for one in part.path ^ {*sys.path}):
+        name, key = part.package, (part.path, repr(sys.path))
+        if key not in self._namesakes:
+            folders = part.path ^ set(map(str, sys.path))
+            self._namesakes[key] = frozenset().union(*map(modules.names_in, folders))
+        if name in part.modules and name in self._namesakes[key]:
             if other := modules.replacement(name, part.modules[name]):
                 return modules.describe_namesake(name, other)
         return ""
@@ -95,7 +99,8 @@ class Finder:
         self._imported[name] = None
         sys.modules.pop(name, None)  # the import system's blank
         shown: list[PackagePart] = []
-        self._put_back(first, shown)
+        others = {os.fsdecode(key) for key, _ in effects.variables().items() ^ preloaded.variables.items()}
+        self._put_back(first, shown, others | {effects.ARGV, effects.HANDLERS, effects.SEED})
         if any(part.learned for part in shown) and (why := uses_patch(shown, self._patches())):
             self._differs(why, first)
         module = sys.modules.setdefault(name, first.modules[name])
@@ -105,24 +110,24 @@ class Finder:
                     other.imported(part.modules)
         return module
 
-    def _put_back(self, part: PackagePart, shown: list[PackagePart]) -> None:
+    def _put_back(self, part: PackagePart, shown: list[PackagePart], suspects: set[str]) -> None:
         # With torch, its compiler is checked too. An optimizer imports that, when it is too late for a cold start.
         for one in preloaded.parts if "torch" in part.modules and not part.learned else [part]:
             if one is part or (one.package == "torch" and not one.learned):
-                if why := self._other_file(one) or self._other_input(one):
+                if why := self._other_file(one) or self._other_input(one, suspects):
                     self._differs(why, one)
-        for name, module in part.modules.items():
-            if sys.modules.setdefault(name, module) is not module and name == part.package and not part.shown:
-                self._differs(f"the script has put its own {name} into sys.modules", part)
+        there = {name: sys.modules[name] for name in part.modules.keys() & sys.modules.keys()}
+        if there.get(part.package, own := part.modules.get(part.package)) is not own:
+            self._differs(f"the script has put its own {part.package} into sys.modules", part)
+        sys.modules.update(part.modules | there)
         if part.shown:  # by another thread
             return
         part.shown = True
         for needed in part.needs:
             if not needed.shown:
-                self._put_back(needed, shown)
-        for name, module in part.modules.items():
-            parent, _, child = name.rpartition(".")
-            if parent not in part.modules and getattr(module, "__name__", "") == name and parent in sys.modules:
+                self._put_back(needed, shown, suspects)
+        for parent, child, module in part.attributes:
+            if parent in sys.modules:
                 vars(sys.modules[parent]).setdefault(child, module)
         for change in part.changes:
             if change.variable != READ_AGAIN or READ_AGAIN not in os.environ:
@@ -132,15 +137,18 @@ class Finder:
             os.write(2, part.output)
         shown.append(part)
 
-    def _other_input(self, part: PackagePart) -> str:
-        for name, value in part.read():
+    def _other_input(self, part: PackagePart, suspects: set[str]) -> str:
+        for name, value in part.read(suspects | part.unusual).items():
             if (now := effects.get_input(name)) != value and now != preloaded.written.get(name, value):
                 return f"the script sets {name} before it imports {part.package}, which reads that on import"
         return ""
 
     def _patches(self) -> list[tuple[str, str]]:
         found = modules.patches(list(self._imported), self._users)
-        if hasattr(torch := sys.modules.get("torch"), "get_default_device") and torch:
+        frames = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+        importer = next((name for name in frames if not name.startswith(_MACHINERY)), "")
+        # Libraries change these defaults too, for a moment, and then import nothing that minds.
+        if importer in self._users and (torch := sys.modules.get("torch")) and hasattr(torch, "get_default_device"):
             if torch.get_default_dtype() != torch.float32 or torch._C._len_torch_function_stack():
                 found.append(("torch", "get_default_dtype() or its default device"))
         return found
@@ -153,13 +161,15 @@ class Finder:
             inputs = {key: now.get(key) for key in {*now, *self.initial} if now.get(key) != self.initial.get(key)}
             patches = [] if modules.package_of(name) in sys.stdlib_module_names else self._patches()
             self._report("importing")
-            self._outermost[thread] = (spec, _clock(), {"name": name, "inputs": inputs, "patches": patches})
+            began = time.monotonic() - modules.waited_for_cpu()  # so that a busy node does not make it look slow
+            self._outermost[thread] = (spec, began, {"name": name, "inputs": inputs, "patches": patches})
         elif not begins and self._outermost.get(thread, [None])[0] is spec:
             _, began, entry = self._outermost.pop(thread)
+            seconds = -modules.waited_for_cpu() + time.monotonic() - began
             usable = not any(owner in _TORCH for owner, _ in entry["patches"])
             usable = usable and name in sys.modules and len(str(entry)) < _LONGEST_REPORT
             self._imported[name] = None
-            self._report("imported", entry=usable and entry | {"seconds": round(max(0, _clock() - began), 4)})
+            self._report("imported", entry=usable and entry | {"seconds": round(max(0, seconds), 4)})
 
 
 class _ShowingLoader:
@@ -178,7 +188,3 @@ class _ShowingLoader:
     def exec_module(self, blank: ModuleType) -> None:
         module = self._show()  # the import system takes it from `sys.modules`
         vars(blank).update(getattr(module, "__dict__", {}))  # for a caller that does not
-
-
-def _clock() -> float:
-    return time.monotonic() - modules.waited_for_cpu()

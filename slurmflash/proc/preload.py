@@ -49,14 +49,16 @@ class PackagePart:
     changes: list[Change] = field(default_factory=list)
     output: bytes = b""
     asked_for: bool = False  # by worker.preload, so it is there even if the script does not import it
+    unusual: set[str] = field(default_factory=set)  # what it has read that is otherwise once it is hidden
+    attributes: list[tuple[str, str, ModuleType]] = field(default_factory=list)  # that `hide` took from parents
     shown: bool = False
 
-    def read(self) -> Iterator[tuple[str, str | None]]:
-        yield from self.reads.items()
-        if self.scans:
-            yield from (
-                (name, self.inputs.get(name)) for name in {*self.inputs, *os.environ} if self.scans.fullmatch(name)
-            )
+    def read(self, among: Iterable[str]) -> Inputs:
+        """Those of these inputs that it has read, and what they were."""
+        scanned = filter(self.scans.fullmatch, among) if self.scans else ()
+        return {name: self.inputs.get(name) for name in scanned} | {
+            name: self.reads[name] for name in self.reads.keys() & among
+        }
 
 
 class Preloaded:
@@ -67,6 +69,8 @@ class Preloaded:
         self.written: Inputs = {}  # the variables that imports have set, and what they were before
         self.newest: dict[str, PackagePart] = {}  # by package
         self.changes: list[Change] = []  # all, in order
+        self.hidden: dict[str, PackagePart] = {}  # by the names of their modules
+        self.variables = effects.variables().copy()  # as `hide` has left them
 
     def set_inputs(self, inputs: Inputs) -> None:
         before = effects.Snapshot()
@@ -96,14 +100,20 @@ class Preloaded:
         return list(tracer.parts.values())
 
     def hide(self) -> None:
+        """It also does what work it can for the finder, as a worker that is forked ahead has the time."""
         for change in reversed(self.changes):
             change.undo()
+        self.variables, now = effects.variables().copy(), effects.inputs()
         for part in reversed(self.parts):
+            read = part.read({*part.reads, *part.inputs, *now})
+            part.unusual = {name for name, value in read.items() if value != now.get(name)}
+            self.hidden |= dict.fromkeys(part.modules, part)
             for name, module in part.modules.items():
                 sys.modules.pop(name, None)
                 parent, _, child = name.rpartition(".")
                 if parent not in part.modules and getattr(sys.modules.get(parent), "__dict__", {}).get(child) is module:
                     del vars(sys.modules[parent])[child]  # so that `from parent import child` asks for it
+                    part.attributes.append((parent, child, module))
         tempfile.tempdir = None
 
 
@@ -117,7 +127,9 @@ class _Tracer:
         self._on_module = on_module
         self._running: list[PackagePart] = []
         self._state = effects.Snapshot()
-        self._output = os.memfd_create("output")
+        with tempfile.TemporaryFile() as output:
+            self._output = os.dup(output.fileno())
+        tempfile.tempdir = None  # or no import would be seen to read TMPDIR
         self._thread = threading.get_ident()
         self._path = frozenset(filter(modules.holds_installed, sys.path))
         self._inputs = effects.inputs()

@@ -37,8 +37,9 @@ def fork_away(parent: int) -> bool:
         return False
     between = os.getpid()
     with contextlib.suppress(OSError):
-        if not os.fork():
-            os.setpgid(0, 0)
+        if pid := os.fork():
+            os.setpgid(pid, pid)  # before our own parent can end, and its group with it
+        else:
             while os.getppid() == between:
                 time.sleep(0.001)
             die_with_parent(signal.SIGKILL)
@@ -71,14 +72,17 @@ def serve(line: socket.socket, parent: int, on_imports: Callable[[list[Any]], bo
         workers_line.close()
 
 
-def await_job(line: socket.socket, refusal: Callable[[Job], str]) -> tuple[Job, list[int]]:
-    """The agent first asks whether a job suits us. If so, it comes from the workers' parent."""
+def await_job(line: socket.socket, refusal: Callable[[Job], str], last: bool = False) -> tuple[Job, list[int]]:
+    """The agent first asks whether a job suits us. If so, it comes from the workers' parent.
+
+    `last` tells the agent that we are the standby itself.
+    """
     with line:
         job, _ = child.receive(line)
         why = refusal(job) if job else ""
         while signal.sigtimedwait(child.FOR_WORKERS, 0):  # these were for the workers before
             pass
-        child.send(line, {"pid": os.getpid(), "refusal": why})
+        child.send(line, {"pid": os.getpid(), "refusal": why, "last": last})
         job, descriptors = ({}, []) if why else child.receive(line)
     if not job:
         os._exit(0)
@@ -112,7 +116,7 @@ class Importer:
         self._count += len(entries)
         child.send(self._line, {"event": "importing", "name": ""})
         forks = not warmth.other_threads() and warmth.child_can_compute()
-        read = {name for part in preloaded.parts for name, _ in part.read()}
+        read = {name for part in preloaded.parts for name in part.read({*part.reads, *part.inputs})}
         child.send(
             self._line,
             {"event": "ready", "count": self._count, "forks": forks, "read": sorted(read), "memory": memory()},
@@ -169,11 +173,12 @@ def stand_by(job: Job) -> Job:
     child.retitle(job["title"])
     line = socket.socket(fileno=job["listener"])
     line.set_inheritable(False)
+    standby = os.getpid()
     with child.first_to_go():
         workers_line = serve(line, os.getppid(), Importer(job, line))
         warmth.reseed()
         preloaded.hide()
-        job, descriptors = await_job(workers_line, refusal)
+        job, descriptors = await_job(workers_line, refusal, last=os.getpid() == standby)
     line.close()
     child.take_up(job, descriptors)
     child.retitle(job["title"])

@@ -5,9 +5,11 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
+import threading
 
 import psutil
 import pytest
@@ -125,8 +127,11 @@ class Rank:
         until(lambda: self.events[count:], "the standby to be ready, or to give up")
 
     def processes(self, title):
-        family = psutil.Process(self.spawner._process.pid).children()
-        return [one for one in family if one.status() != psutil.STATUS_ZOMBIE and title in " ".join(one.cmdline())]
+        found = []
+        for one in psutil.Process(self.spawner._process.pid).children():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [one] * (title in " ".join(one.cmdline()))
+        return found
 
 
 @pytest.fixture
@@ -252,11 +257,22 @@ def test_a_package_with_a_thread_is_not_forked_and_a_killed_standby_is_replaced(
     write(rank.script, "import busy\nprint(busy.THREAD.is_alive())")
     assert [rank.run()[::2] for _ in range(3)] == [("warm", "True"), ("standby", "True"), ("standby", "True")]
     rank.fill()
-    (standby,) = rank.processes("standby of") or rank.processes("next start")
+    (standby,) = rank.processes("standby of")
     standby.kill()
     until(lambda: rank.warnings, "the standby to be missed")
     assert rank.warnings[0].startswith("the standby of local rank 0 died: killed by SIGKILL")
     assert rank.run()[2] == "True"
+
+
+def test_a_change_that_comes_too_late_for_a_cold_start_is_warned_of_and_right_at_the_next(rank):
+    rank.install("tardy", "SIZE = os.getenv('SIZE')")
+    text = "import os, threading as t\nt.Thread(target=t.Event().wait, daemon=True).start()\n{}\nimport tardy"
+    write(rank.script, text.format("") + "\nprint(tardy.SIZE)")
+    assert rank.run()[::2] == ("warm", "None")
+    write(rank.script, text.format("os.environ['SIZE'] = 'large'") + "\nprint(tardy.SIZE)")
+    assert [rank.run()[::2] for _ in range(3)] == [("standby", "None"), ("warm", "large"), ("standby", "large")]
+    (warning,) = rank.warnings
+    assert "sets SIZE before it imports tardy" in warning and "a thread is running" in warning
 
 
 def test_a_script_with_light_imports_gets_no_standby(rank):
@@ -278,7 +294,8 @@ def test_what_stands_above_the_restart_point_runs_once_until_the_code_or_the_ran
     assert start() == ("restart_point", "", "old 3 1001", rest, 1)
     rank.standbys.fill(rank.standbys.job)
     for process in until(lambda: rank.processes("slurmflash: "), "the standby"):  # as Slurm signals a whole job
-        process.send_signal(signal.SIGUSR1)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(signal.SIGUSR1)
     assert start() == ("restart_point", "", "old 3 1002", rest, 1)
     changed = "RANK has changed, and the script does not say restart_point(any_rank=True)"
     expected = ("restart_point", "", "old 2 1003", rest, 1) if any_rank else ("warm", changed, "old 2 1003", rest, 2)
@@ -308,6 +325,18 @@ def test_a_restart_point_names_what_cannot_be_forked_and_falls_back(rank, text, 
     write(rank.script, f"{text}\nprint('top')\nimport slurmflash\nslurmflash.restart_point()")
     assert [rank.run(GLOO_SOCKET_IFNAME="lo")[2].endswith("top") for _ in range(2)] == [True, True]
     assert rank.warnings[0].startswith(f"restart_point() has no effect, as {why}")
+
+
+def test_a_connection_from_above_the_restart_point_is_closed_in_later_workers(rank):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        text = f"import slurmflash, socket\nlink = socket.create_connection({server.getsockname()})\n"
+        write(rank.script, text + "slurmflash.restart_point()\nprint(link.recv(1))")
+        answering = threading.Thread(target=lambda: accepted.append(link := server.accept()[0]) or link.send(b"ab"))
+        accepted = []
+        answering.start()
+        assert [rank.run()[::2] for _ in range(2)] == [("warm", "b'a'"), ("restart_point", "b''")]
+        answering.join()
+        accepted[0].close()
 
 
 def test_a_restart_point_does_nothing_without_an_agent():
@@ -374,6 +403,17 @@ def test_a_job_goes_on_from_the_restart_point_and_so_does_a_spare_that_has_run_u
     assert starts(job, 2) == "restart_point"
     assert [path.read_text() for path in machine.folder.glob("set-up-*")] == ["x", "x"]
     assert any(event["steps"] for event in job.events("progress") if event["attempt"] == 2)  # so it is watched
+
+
+@pytest.mark.further
+def test_a_spare_fills_its_standby_from_the_runs_list(machine):
+    job = train(machine, "nodes.local=2", "nodes.spares=1", "rdzv.dead_after=5", NO_POINT="1")
+    until(lambda: len({event["node"] for event in job.events("standby")}) == 2, lambda: job.console)
+    (first,) = {event["node"] for event in job.events("workers")}
+    assert [path.name for path in machine.folder.glob("set-up-*")] == [f"set-up-{first}"]
+    os.kill(job.agent_pid(first), signal.SIGSTOP)
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    assert starts(job, 1) == "standby" and job.events("start")[-1]["node"] != first
 
 
 @pytest.mark.further

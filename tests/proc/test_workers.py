@@ -179,6 +179,14 @@ def test_an_unsafe_preload_starts_workers_cold_and_says_why(parent, tmp_path, mo
 
 
 @pytest.mark.slow
+@pytest.mark.further
+def test_a_preload_that_reads_a_workers_variable_sees_that_workers(parent, tmp_path):
+    write(tmp_path, "early.py", "import json, os\nSEEN = json.dumps(os.getenv('GIVEN'))")
+    script = write(tmp_path, "script.py", "import early\nprint(early.SEEN)")
+    assert parent(warm=True, preload=["early"], script=script).result(script) == "a b"
+
+
+@pytest.mark.slow
 def test_a_script_may_set_its_threads_before_it_imports_torch(parent, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     text = "import os\nos.environ['OMP_NUM_THREADS'] = '1'\nimport torch\nprint(torch.get_num_threads())"

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,7 @@ from slurmflash.snapshot.memory.room import cgroup_limits
 from slurmflash.store.records import Record, decode, encode, printable
 
 _AFTER_STEP_S, _QUIET_S = 1, 5  # standbys are filled this long after the first step, or after the last import
+_POLL_S = 0.5
 _READ_S = 1  # workers wait this long for the run's list
 _SHORTEST_S, _LONGEST_S = 2, 60  # between a spare's looks at it: a tenth of its age
 _SLOWEST_FIRST = ("cold", "warm", "standby", "restart_point")
@@ -59,7 +61,8 @@ class Standbys(Plugin):
         self._stored: Learned | None = None
         self._was_read = False
         self._exchange: threading.Thread | None = None  # with the store
-        self._read_at = 0.0
+        self._read_at = self._polled = 0.0
+        self._written: object = None  # what tells whether the list has changed since
         self._began: tuple[int, str, str] | None = None
         self._generation = -1
         self._in_background(self._read)
@@ -70,12 +73,13 @@ class Standbys(Plugin):
 
     def poll(self, state: State, group: WorkerGroup | None) -> None:
         me, now = self._node.me, time.monotonic()
-        for rank in self._ranks:
-            rank.poll()
         if group:
             self._announce(group)
-        if not state.training:
+        if not state.training or now < self._polled + _POLL_S:
             return
+        self._polled = now
+        for rank in self._ranks:
+            rank.poll()
         if me not in state.members and me.name not in state.barred:  # a spare, though a quick restart may not list it
             self._forget_if_updated(state)
             if now > self._read_at + min(max((now - self._created) / 10, _SHORTEST_S), _LONGEST_S):
@@ -89,9 +93,10 @@ class Standbys(Plugin):
             for rank in self._ranks:
                 if time.time() > stepped + _AFTER_STEP_S if stepped else now > rank.heard + _QUIET_S:
                     rank.fill(rank.job)
-            if state.members[0] == me and (learned := self._learned()) != self._stored:
+            known = [(len(rank.imports), len(rank.read), rank.set_up_files, rank.edition) for rank in self._ranks]
+            if state.members[0] == me and (known, len(self._dropped)) != self._written:
                 if any(rank.read or rank.set_up_files for rank in self._ranks) or self._dropped:
-                    self._in_background(self._write, learned)
+                    self._in_background(self._write, (known, len(self._dropped)))
 
     def _forget_if_updated(self, state: State) -> None:
         """What the script has read above its restart point may have been edited too."""
@@ -138,11 +143,11 @@ class Standbys(Plugin):
             kept = {name for name in (*read, effects.PATH) if not _SECRET.search(name)} - {effects.ARGV}
             return msgspec.structs.replace(one, inputs={name: one.inputs[name] for name in kept & one.inputs.keys()})
 
-        imports = [[public(one, rank.read) for one in list(rank.imports.values())] for rank in self._ranks]
+        imports = [[public(one, set(rank.read)) for one in list(rank.imports.values())] for rank in self._ranks]
         first = self._ranks[0]
         return Learned(imports=imports, dropped=dict(self._dropped), set_up_files=first.set_up_files)
 
-    def _in_background(self, work: Any, *args: Any) -> None:
+    def _in_background(self, work: Callable[..., None], *args: Any) -> None:
         if not (self._exchange and self._exchange.is_alive()):
             self._exchange = threading.Thread(target=work, args=args, name="imports", daemon=True)
             self._exchange.start()
@@ -161,10 +166,10 @@ class Standbys(Plugin):
         self._was_read = True
         self._node.wake()
 
-    def _write(self, learned: Learned) -> None:
-        self._stored = learned
+    def _write(self, known: object) -> None:
+        self._written = known
         with contextlib.suppress(SlurmflashError, UnicodeError):  # the next change is written again
-            data = encode(learned).strip()
+            data = encode(self._learned()).strip()
             self._node.store.put(self._key, data + b"\n" + _sign(make_key(self._node.store), data))
 
 
