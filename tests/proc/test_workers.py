@@ -117,10 +117,11 @@ def test_a_worker_may_tidy_up_after_its_own_error_but_not_after_an_echo(tmp_path
 def test_a_worker_forked_ahead_is_like_any_other_unless_it_was_signalled_or_killed(parent, tmp_path):
     warm, script = parent(warm=True), write(tmp_path, "facts.py", FACTS)
     expected = warm.result(script)
-    warm.spawner.spawn({"kind": "program", "target": "sleep", "args": ["600"], "env": {}, "title": ""})
+    sleeper = warm.spawner.spawn({"kind": "program", "target": "sleep", "args": ["600"], "env": {}, "title": ""})
+    until(lambda: sleeper.pid, "the program to start")  # which may be one that was forked ahead, and is still so titled
 
     def waiting():
-        children = psutil.Process(warm.spawner._process.pid).children()
+        children = [one for one in psutil.Process(warm.spawner._process.pid).children() if one.pid != sleeper.pid]
         return [child for child in children if not gone(child.pid) and "next start" in " ".join(child.cmdline())]
 
     for number in (0, signal.SIGUSR1, signal.SIGKILL):
