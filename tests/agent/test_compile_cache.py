@@ -49,7 +49,8 @@ def test_a_restart_a_spare_and_the_next_job_compile_warm(machine, kind):
 
 @pytest.fixture(params=["folder", "s3"])
 def store(request, tmp_path):
-    (store := open_store(request.getfixturevalue("bucket") if request.param == "s3" else f"{tmp_path}/run")).ensure()
+    root = f"s3://{request.getfixturevalue('bucket')}" if request.param == "s3" else tmp_path
+    (store := open_store(f"{root}/run")).ensure()
     return store
 
 
