@@ -5,6 +5,8 @@ import dataclasses
 import json
 import random
 import shutil
+import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,9 +39,9 @@ def resume(node, start, train, restart=None, **options):
     return state
 
 
-def layers(*groups):
-    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in "ab"})
-    options = [{"params": [p for n in names for p in model[n].parameters()], "lr": lr} for names, lr in groups]
+def layers(*groups, names="ab"):
+    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in names})
+    options = [{"params": [p for n in own for p in model[n].parameters()], "lr": lr} for own, lr in groups]
     return {"model": model, "optim": torch.optim.SGD(options)}
 
 
@@ -79,6 +81,78 @@ def test_a_rollback_takes_back_what_has_grown(node):
 def test_groups_that_the_script_has_changed_are_refused(node, restart, message):
     with pytest.raises(StateError, match=message):
         resume(node, lambda: layers(("a", 1), ("b", 2)), id, restart)
+
+
+def test_an_optimizer_with_as_many_but_other_parameters_is_refused(node):
+    def start(frozen):
+        state = layers(("abc".replace(frozen, ""), 1), names="abc")
+        state["model"][frozen].requires_grad_(False)
+        return state
+
+    def train(state):
+        sum(p.sum() for p in state["model"].parameters()).backward()
+        state["optim"].param_groups[0]["momentum"] = 0.9
+        state["optim"].step()
+
+    edited = start("b")
+    with pytest.raises(StateError, match=r"not among the optimizer's parameters: optim\.state\.b\."):
+        resume(node, lambda: start("c"), train, lambda: edited)
+    assert not edited["model"]["b"].weight.requires_grad
+
+
+def test_skipped_keys_of_a_config_stay(node):
+    def start(x=1):
+        return {"cfg": OmegaConf.create({"lr": x, "n": x, "optim": {"eps": x, "n": x, "cuts": [x, x]}})}
+
+    state = resume(node, start, id, lambda: start(2), skip=["cfg.lr", "cfg.optim.eps", "cfg.optim.cuts.0"])
+    assert state["cfg"] == {"lr": 2, "n": 1, "optim": {"eps": 2, "n": 1, "cuts": [2, 1]}}
+
+
+@pytest.mark.parametrize("kind", [argparse.Namespace, types.SimpleNamespace, lambda **it: OmegaConf.create(it)])
+def test_a_new_option_stays_and_one_that_training_deleted_goes(node, kind):
+    def start(**new):
+        return {"args": kind(lr=1, inner=kind(warm=1, **new))}
+
+    def train(state):
+        state["args"].lr = 2
+        del state["args"].inner.warm
+
+    assert resume(node, start, train)["args"] == kind(lr=2, inner=kind())
+    with node.open() as ckpt:
+        ckpt.load(state := start(flag=3))
+    assert (state["args"].lr, state["args"].inner.flag) == (2, 3)
+
+
+def test_a_buffer_that_grew_loads_under_a_loader_that_does_not_resize(node):
+    class Bank(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("seen", torch.zeros(1))
+
+        def _load_from_state_dict(self, *arguments):
+            super()._load_from_state_dict(*arguments)
+
+    state = resume(node, lambda: {"bank": Bank()}, lambda state: setattr(state["bank"], "seen", torch.ones(3)))
+    assert state["bank"].seen.tolist() == [1, 1, 1]
+
+
+def test_objects_that_cannot_be_taken_apart_are_pickled_whole(node):
+    def start(x, **new):
+        root = types.SimpleNamespace(x=torch.tensor(x), **new)
+        root.all = [types.SimpleNamespace(root=root) for _ in range(12)]
+        for each in root.all:
+            each.others = [*root.all]
+        keyed = Progress({"x": torch.tensor(x), Path("a"): x, np.int64(1): x})
+        return {"root": root, "outer": argparse.Namespace(keyed=keyed, x=torch.tensor(x))}
+
+    with node.open(allow_pickle=True) as ckpt:
+        ckpt.save(1, start(1))
+    state = start(0, flag=3)
+    root, keyed, x = state["root"], state["outer"].keyed, state["outer"].x
+    with node.open(allow_pickle=True) as ckpt:
+        ckpt.load(state)
+    assert (root.x, root.flag, x, keyed.tokens) == (1, 3, 1, {"x": 1, Path("a"): 1, 1: 1})
+    assert root.all[0].root is root
 
 
 def test_a_module_that_the_script_no_longer_has_is_not_loaded_as_a_dict(node):

@@ -1,6 +1,7 @@
 """What a script's object holds, and how one takes on the value of another."""
 
 import contextlib
+import copy
 import copyreg
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -78,14 +79,16 @@ def filled_if_ignored(node: Any, copies: Sequence[tuple[torch.Tensor, torch.Tens
             shards.local(own).detach().copy_(shards.local(new).detach())
 
 
-def holds_objects(node: Any, *, tensors: bool = True) -> bool:
+def holds_objects(node: Any, *, tensors: bool = True, visits: containers.Visits | None = None) -> bool:
     """Whether a container holds tensors or objects. Without `tensors`, only those tensors count that are trained."""
-    for child in containers.children(node).values():
+    visits = visits or containers.Visits()
+    for _, child in visits.enter(node, containers.children(node)):
         if isinstance(child, torch.Tensor):
             if tensors or isinstance(child, nn.Parameter):
                 return True
-        elif type(child) not in (int, float, str) and (stateful(child) or holds_objects(child, tensors=tensors)):
-            return True
+        elif type(child) not in (int, float, str):
+            if stateful(child) or holds_objects(child, tensors=tensors, visits=visits):
+                return True
     return False
 
 
@@ -121,12 +124,15 @@ def copy_composite(node: Any, new: Any) -> None:
             node.copy_(new)
 
 
-def filler(node: Any, new: Any) -> Callable[[], Any] | None:
+def filler(node: Any, new: Any, *, keeps_options: bool) -> Callable[[], Any] | None:
     """What makes the node equal to an unpickled object of its class, if that can be done."""
     if type(node) is not type(new) or node is new:
         return None
     if container := containers.container_of(node.__class__):
-        return container.fill and partial(container.fill, node, container.parts(new))
+        if not container.fill:
+            return None
+        parts = copy.deepcopy(container.parts(new), {id(new): node})  # what refers back to it must mean the node
+        return partial(container.fill, node, containers.with_own_options(node, parts) if keeps_options else parts)
     if isinstance(new, np.ndarray):
         return partial(np.copyto, node, new) if array_takes(node, new) else None
     try:

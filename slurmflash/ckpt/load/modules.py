@@ -43,7 +43,7 @@ def load_module(plan: LoadPlan, module: nn.Module, saved: Saved, build: Build) -
             if isinstance(current, nn.Parameter) or child.tag != "tensor":
                 raise plan.mismatch(difference)
             state[key] = build(child, current)
-            if not (_resizes_itself(module, key) or (plan.same_start and _rebind(plan, module, key, state[key]))):
+            if not ((plan.same_start and _rebind(plan, module, key, state[key])) or _resizes_itself(module, key)):
                 raise plan.mismatch(difference)
         elif name.startswith(below):
             state[key] = build(child, current)

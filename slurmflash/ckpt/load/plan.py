@@ -43,6 +43,7 @@ class LoadPlan:
         self.aliases = Aliases(self.notes)
         self.parameters = Parameters({})
         self.same_start: bool | None = None  # as the script that saved, by `Start`; None if that is not known
+        self.same_options = False  # whether its namespaces and configs began with the same names too
         self.on_cpu = True  # where new tensors go that have nothing to take after
         self.first: list[Callable[[], Any]] = []
         self.reads: list[Any] = []
@@ -54,6 +55,7 @@ class LoadPlan:
         self.parameters, self.on_cpu = Parameters(state, gathered=not self.notes), False
         if start and "start" in self.notes:
             self.same_start = not set(start.fingerprints).isdisjoint(self.notes["start"])
+            self.same_options = start.options == self.notes.get("options")
 
     def run(self) -> None:
         for action in self.first:
@@ -64,6 +66,9 @@ class LoadPlan:
 
     def skipped(self, saved: Saved, key: Any) -> bool:
         return bool(self.skip) and saved.path_of(key) in self.skip
+
+    def skips_below(self, saved: Saved) -> bool:
+        return any(key.startswith(f"{saved.path}.") for key in self.skip)
 
     def due(self, saved: Saved) -> list[Any]:
         return [key for key in saved.due_names() if not self.skipped(saved, key)] if self.strict else []

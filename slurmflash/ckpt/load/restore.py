@@ -54,6 +54,7 @@ class Restore:
         self._state_dicts: dict[int, Any] = {}  # of the objects that load themselves
         self._trained: set[int] = set()  # the optimizers' parameters
         self._orders: dict[int, list[int]] = {}  # of each optimizer's groups among the saved ones
+        self._visits = containers.Visits()
 
     def into(self, state: MutableMapping[Any, Any], saved: Saved, start: Start | None = None) -> None:
         plan = self._plan
@@ -97,7 +98,7 @@ class Restore:
                 yield path, node
         ordered = owner is not None or plan.aliases or plan.skip  # else tensors may as well claim when their turn comes
         passed = (int, float, str) if ordered else (int, float, str, torch.Tensor)
-        for key, child in below.items() if path not in plan.skip else ():
+        for key, child in self._visits.enter(node, below) if below and path not in plan.skip else ():
             if type(child) not in passed:
                 yield from self._claim_for_objects(child, f"{path}.{key}" if path else str(key), owner)
 
@@ -240,7 +241,7 @@ class Restore:
                 raise plan.mismatch(f"{path} holds tensors or objects in the state, but not in the checkpoint")
             value = index.value(saved.leaf(), partial(values.decode, path=path, allow_pickle=self._allow_pickle))
             value = self._made(node, name, value)
-            fill = held.filler(node, value) if saved.tag == "pickle" else None
+            fill = held.filler(node, value, keeps_options=not plan.same_options) if saved.tag == "pickle" else None
         else:
             return self._with_parts(node, name, saved, receiver, fixed)
         return self._placed(node, fill, lambda: value, saved, receiver)
@@ -251,7 +252,14 @@ class Restore:
             if fixed and (not self._plan.same_start or held.holds_objects(node, tensors=False)):
                 raise self._plan.mismatch(f"{saved.path} is another kind of container in the checkpoint")
             node, container, fixed = None, None, False
-        parts = index.container(saved.node, self._parts(node, saved, receiver, fixed=fixed))
+        if container and container.fill and container.opaque and self._plan.skips_below(saved):
+            # What is skipped is found in a copy of its parts. With a receiver, the rest is made at once.
+            found = self._parts(container.parts(node), saved, _Receiver(saved.path), fixed=False)
+        else:
+            found = self._parts(node, saved, receiver, fixed=fixed)
+        parts = index.container(saved.node, found)
+        if container and (not self._plan.same_options or (receiver and container.opaque)):  # `Start` sees none there
+            parts = containers.with_own_options(node, parts)
         fill = partial(container.fill, node, parts) if container and container.fill else None
         if container and container.fill and container.opaque:
             try:

@@ -13,7 +13,7 @@ import random
 import sys
 import types
 from collections import Counter, OrderedDict, UserDict, defaultdict, deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -198,6 +198,48 @@ def children(node: Any) -> Mapping[Any, Any]:
         return {}
     parts = container.parts(node)
     return parts if isinstance(parts, Mapping) else dict(enumerate(parts))
+
+
+class Visits:
+    """Ends a search through containers that refer back to each other. Any other is entered wherever it stands."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, Any] = {}
+        self._cycles = 0
+
+    def enter(self, node: Any, below: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+        """The items of `below`, which are the node's children."""
+        if id(node) in self._seen:
+            self._cycles += 1
+            return
+        self._seen[id(node)], cycles = node, self._cycles
+        yield from below.items()
+        if cycles == self._cycles:
+            del self._seen[id(node)]
+
+
+def options(node: Any) -> dict[Any, Any]:
+    """The attributes of a namespace or a dataclass, or the keys of a config, each with those nested in it."""
+
+    def keys(parts: Any) -> dict[Any, Any]:
+        return {key: keys(value) for key, value in parts.items()} if isinstance(parts, dict) else {}
+
+    if (container := container_of(node.__class__)) is _ATTRIBUTES:
+        return {name: {} for name in _attributes(node)}
+    return keys(_config_parts(node)) if container is _CONFIG else {}
+
+
+def with_own_options(node: Any, parts: Any) -> Any:
+    """The parts, and those of the node's `options` that they lack."""
+
+    def merged(own: Any, new: Any) -> Any:
+        if not (isinstance(own, dict) and isinstance(new, dict)):
+            return new
+        return own | {key: merged(own.get(key), value) for key, value in new.items()}
+
+    if (container := container_of(node.__class__)) is _ATTRIBUTES:
+        return _attributes(node) | parts
+    return merged(_config_parts(node), parts) if container is _CONFIG else parts
 
 
 def class_name(node: Any) -> str:

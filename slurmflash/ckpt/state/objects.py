@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from slurmflash.ckpt.state import fsdp1
-from slurmflash.ckpt.state.containers import children
+from slurmflash.ckpt.state.containers import Visits, children
 from slurmflash.ckpt.state.fsdp1 import FlatShard
 from slurmflash.ckpt.state.shards import Ranks as Ranks
 from slurmflash.errors import StateError
@@ -167,17 +167,17 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return list(chain.from_iterable(group["params"] for group in getattr(optimizer, "param_groups", ())))
 
 
-def find(node: Any, kind: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def find(node: Any, kind: Any, path: str = "", visits: Visits | None = None) -> Iterator[tuple[str, Any]]:
     """The objects of a kind in nested containers, with their dotted paths."""
     if isinstance(node, kind):
         yield path, node
     elif isinstance(node, Replicated):
-        yield from find(node.value, kind, path)
+        yield from find(node.value, kind, path, visits)
     elif not stateful(node) and (below := children(node)):
-        passed = [leaf for leaf in _LEAVES if not issubclass(leaf, kind)]
-        for key, child in () if set(map(type, below.values())).issubset(passed) else below.items():
+        passed, visits = [leaf for leaf in _LEAVES if not issubclass(leaf, kind)], visits or Visits()
+        for key, child in () if set(map(type, below.values())).issubset(passed) else visits.enter(node, below):
             if type(child) not in passed:
-                yield from find(child, kind, f"{path}.{key}" if path else str(key))
+                yield from find(child, kind, f"{path}.{key}" if path else str(key), visits)
 
 
 _LEAVES = (torch.Tensor, int, float, str)

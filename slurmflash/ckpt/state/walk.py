@@ -27,6 +27,10 @@ _TENSOR = {TAG: "tensor"}
 _ARRAY = {TAG: "ndarray"}
 
 
+class _Cycle(Exception):
+    """Its argument is the `id` of an object that contains itself."""
+
+
 class Walk:
     def __init__(
         self, state: Mapping[Any, Any], world_size: int, allow_pickle: bool, start: Start | None = None
@@ -46,13 +50,14 @@ class Walk:
         self._parameters = Parameters(state)
         self._seen: dict[int, tuple[str, Any]] = {}  # containers; kept alive, so that no other gets their `id`
         self._in_modules: list[range] = []  # of the tensors
+        self._within: set[int] = set()  # the objects around the present one that may yet be pickled
         try:
             self.tree = self._mapping(state, "", None)
         except RecursionError:
             raise StateError("the state contains itself, or is nested too deeply") from None
         self._note_views()
         if start:
-            self.notes |= {"start": start.fingerprints, "rebuilt": state is not start.state}
+            self.notes |= {"start": start.fingerprints, "options": start.options, "rebuilt": state is not start.state}
 
     def _node(self, node: Any, path: str, replicas: Ranks | None) -> Any:
         kind = type(node)
@@ -86,6 +91,37 @@ class Walk:
         if kind in containers.BUILT_IN:
             return self._built_in(node, path, replicas)
         parts = container.parts(node)
+        if self._allow_pickle and parts is not node:
+            return self._parts_or_pickle(node, parts, path, replicas)
+        return self._parts(node, parts, path, replicas)
+
+    def _parts_or_pickle(self, node: Any, parts: Any, path: str, replicas: Ranks | None) -> Any:
+        """An object that cannot be taken apart, as for a key or a reference back to it, is pickled whole."""
+        if id(node) in self._within:
+            raise _Cycle(id(node))
+        records: list[Any] = [self.keys, self.tensors, self.placed, self.replicas, self.partitioned, self.optimizers]
+        records += [self._seen, self._in_modules, *self.notes.values()]
+        lengths, format_before = list(map(len, records)), self.format
+        self._within.add(id(node))
+        try:
+            return self._parts(node, parts, path, replicas)
+        except StateError:
+            pass
+        except _Cycle as cycle:
+            if cycle.args[0] != id(node):
+                raise
+        except RecursionError:
+            if len(self._within) > 1:
+                raise
+        finally:
+            self._within.remove(id(node))
+        for record, length in zip(records, lengths, strict=True):
+            while len(record) > length:
+                record.popitem() if isinstance(record, dict) else record.pop()
+        self.format = format_before
+        return values.encode(node, path, True)
+
+    def _parts(self, node: Any, parts: Any, path: str, replicas: Ranks | None) -> Any:
         self.format = self.format if parts is node else 2
         tree = self._mapping(node, path + ".", replicas) if parts is node else self._node(parts, path, replicas)
         self.notes["classes"][path] = containers.class_name(node)
