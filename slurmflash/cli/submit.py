@@ -89,9 +89,9 @@ def _submit(arguments: argparse.Namespace) -> int:
                 _check_syntax(script.target)
     if ours.multirun:
         one, other = (task_settings(ours, tasks[0].settings, number, "run") for number in "01")
-        for key in ("ckpt.dir", "ckpt.archive", "run.done_file"):
-            if (place := attrgetter(key)(one)) and place == attrgetter(key)(other):
-                raise UsageError(f"all tasks of the sweep would share {key}; give {key}={place}-%a")
+        for name in ("ckpt.dir", "ckpt.archive", "run.done_file"):
+            if (place := attrgetter(name)(one)) and place == attrgetter(name)(other):
+                raise UsageError(f"all tasks of the sweep would share {name}; give {name}={place}-%a")
         if (array := option(options, "--array", "-a"))[:1] in ("", "%"):
             options.append(f"--array=0-{len(tasks) - 1}{array}")
         for number, task in enumerate(tasks):

@@ -51,7 +51,7 @@ class StoredFiles:
 
     def note(self, store: Store, folder: str, file: File, data: memoryview, checked: float | None = None) -> None:
         """Records that `folder` has this data, as last seen at the time `checked`, or now."""
-        if file.size >= _SMALLEST:
+        if file.size >= _SMALLEST and not file.path:  # a framework may write to its own files in place
             modified = store.modified(f"{folder}/{file.name}")
             self._by_name[_place(file)] = _Stored(folder, file, _sample(data), modified, checked or time.monotonic())
 
