@@ -17,6 +17,8 @@ from harness.nodes import node  # noqa: F401
 from harness.stock import stock_load
 from torch import nn
 
+from slurmflash import StateError
+
 # ruff: noqa: F811
 
 sys.path.append(str(SCRIPTS))  # they import one another
@@ -41,6 +43,21 @@ def test_each_kind_resumes_exactly_from_memory_and_from_storage(machine, request
     assert len(job.find(r"seed \d+: compared")) > len(job.find(r"seed \d+: loaded"))
     for name in [name for name in names if name.startswith("fsdp1") and "fsdp1" in names]:
         check_whole(request.getfixturevalue("node"), machine.folder / "checkpoints" / name)
+    if "torchao_sharded" in names:
+        check_refused(request.getfixturevalue("node"), machine.folder / "checkpoints/torchao_sharded")
+
+
+def check_refused(node, folder):
+    """Quantized shards cannot be joined, which is said before a weight has changed."""
+    model = nn.Sequential(nn.Linear(4, 3072), nn.Tanh(), nn.Dropout(), nn.Linear(3072, 4))
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    with (
+        node.open(folder) as ckpt,
+        pytest.raises(StateError, match=r"optim\.state\.0\.weight\.exp_avg is a tensor sub"),
+    ):
+        ckpt.load({"model": model, "optim": torch.optim.AdamW(model.parameters())})
+    assert not any(parameter.any() for parameter in model.parameters())
 
 
 def check_whole(node, folder):

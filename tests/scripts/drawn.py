@@ -59,7 +59,7 @@ def local_sgd(model):
 
 
 ELEMENTWISE = [
-    *(getattr(torch.optim, name) for name in ("AdamW", "Adagrad", "NAdam", "RMSprop", "Rprop", "ASGD", "Adadelta")),
+    *(getattr(torch.optim, name) for name in ("AdamW", "Adagrad", "NAdam", "RMSprop", "Adamax", "ASGD", "Adadelta")),
     lambda groups: torch.optim.SGD(groups, 0.1, 0.9),
     lambda groups: torch.optim.Adam(groups, torch.tensor(0.1), amsgrad=True),
     *(Counting, Lookahead, lambda groups: Moments(groups, torch.float64)),
