@@ -1,5 +1,6 @@
 """What a forked process does to become a worker, whether it comes from the workers' parent or from a standby."""
 
+import array  # noqa: F401 (`send_fds` may import it only when it is called, as it is in the middle of an import)
 import contextlib
 import json
 import os

@@ -81,7 +81,7 @@ class Preloaded:
 
     def load(self, name: str, on_module: Callable[[ModuleSpec], None] | None = None) -> list[PackagePart]:
         """Imports a module. A standby passes `on_module`, which is called before the code of each that it loads."""
-        tracer, before = _Tracer(self, name, on_module), set(sys.modules)
+        tracer, before, path = _Tracer(self, name, on_module), set(sys.modules), set(sys.path)
         gc.disable()
         try:
             with tracer.tracing():
@@ -93,14 +93,17 @@ class Preloaded:
                 if loaded not in before and module and (part := tracer.parts.get(modules.package_of(loaded))):
                     part.modules[loaded] = module
             self.parts += tracer.parts.values()
+        added = set(sys.path) - path  # such as the temporary folder of a module that torch generates
         for part in tracer.parts.values():
             if part.package not in sys.stdlib_module_names:  # of torch, one file tells of an upgrade
-                files = [*filter(None, map(modules.origin, part.modules.values()))]
+                origins = filter(None, map(modules.origin, part.modules.values()))
+                files = [file for file in origins if os.path.dirname(file) not in added]
                 self.stamps |= modules.stamp(files if part.learned else files[-1:])
         return list(tracer.parts.values())
 
     def hide(self) -> None:
         """It also does what work it can for the finder, as a worker that is forked ahead has the time."""
+        atexit.register(self._at_exit, sys.modules.copy())
         for change in reversed(self.changes):
             change.undo()
         self.variables, now = effects.variables().copy(), effects.inputs()
@@ -115,6 +118,17 @@ class Preloaded:
                     del vars(sys.modules[parent])[child]  # so that `from parent import child` asks for it
                     part.attributes.append((parent, child, module))
         tempfile.tempdir = None
+
+    def _at_exit(self, loaded: dict[str, ModuleType]) -> None:
+        """Puts all modules back, in the order of their imports: the interpreter ends them in the reverse of that."""
+        for name, module in (loaded | sys.modules).items():
+            sys.modules[name] = sys.modules.pop(name, module)
+        # triton's bindings print each object that was never collected as a leak, and frozen ones never are.
+        # Collecting them takes a second, which a restart after an uncaught exception should not wait for.
+        if "triton" in loaded and not hasattr(sys, "last_value"):
+            loaded.clear()
+            self.parts, self.hidden, self.newest, self.changes = [], {}, {}, []
+            gc.unfreeze()
 
 
 class _Tracer:

@@ -66,7 +66,8 @@ def _stand_by(line: socket.socket, before: Job, files: modules.Stamps, any_rank:
         os.dup2(nowhere.fileno(), 2)
     _cut_connections()
     installed = [module for name, module in list(sys.modules.items()) if "." not in name]
-    files = modules.stamp(filter(None, map(modules.origin, installed))) | files
+    origins = filter(None, map(modules.origin, installed))
+    files = modules.stamp(file for file in origins if modules.holds_installed(os.path.dirname(file))) | files
 
     def refusal(job: Job) -> str:
         if job["args"] != before["args"]:

@@ -1,10 +1,8 @@
 """Warms the parent of the workers, and judges whether forking a process is safe."""
 
 import ast
-import atexit
 import contextlib
 import ctypes
-import gc
 import os
 import random
 import re
@@ -55,8 +53,6 @@ def warm_up(preload: Sequence[str], script: str) -> str:
         preloaded.set_inputs({effects.PATH: effects.as_text([entry for entry in sys.path if entry != folder])})
     except (Exception, SystemExit) as error:  # noqa: BLE001 (importing runs anyone's code)
         return f"importing {name} failed: {error!r}"
-    if "triton" in sys.modules:
-        atexit.register(_unfreeze)
     if holds_device():
         return "a module in worker.preload has initialised the GPU"
     if others := other_threads():
@@ -108,15 +104,6 @@ def renew_thread_pool() -> None:
     """A fork would hang at its exit, waiting for the threads of torch's other pool, unless it makes a new one."""
     if (torch := sys.modules.get("torch")) and torch.get_num_threads() > 1:
         torch.set_num_threads(torch.get_num_threads())
-
-
-def _unfreeze() -> None:
-    """At exit, triton's bindings print each object that was never collected as a leak, and frozen ones never are.
-
-    Collecting them takes a second, which a restart after an uncaught exception should not wait for.
-    """
-    if not hasattr(sys, "last_value"):
-        gc.unfreeze()
 
 
 def set_before_torch(script: str) -> str:
