@@ -12,6 +12,7 @@ from harness.nodes import node, ranks  # noqa: F401
 from harness.stock import stock_load
 from torch import nn
 
+from slurmflash import replicated
 from slurmflash.snapshot.server import transfer
 
 # ruff: noqa: F811
@@ -155,6 +156,20 @@ def test_a_frozen_base_whose_slot_was_deleted_is_copied_again(node, shm):
                 next(slot for slot in node.server.caches()[0].pool._slots if slot.extra).path.unlink()
             ckpt.save(step, {"model": model}), ckpt.wait()
     same(model, stock_load(node.folder / "step-3")["model"])
+
+
+def test_on_two_nodes_a_frozen_base_is_not_written_again_after_a_resume_from_storage(ranks):
+    state = {"model": replicated(nn.Linear(1024, 2048, bias=False).requires_grad_(False))}
+    for step in (1, 2):
+        for each in ranks.nodes:
+            each.reboot()
+        ranks.open()
+        for rank in range(4):
+            ranks[rank].load(state)
+        for rank in range(4):
+            ranks[rank].save(step, state, persist=True)
+        ranks[0].wait()
+    assert [path.stat().st_nlink for path in ranks.folder.glob("step-2/*/shared-frozen*")] == [2] * 4
 
 
 def test_frozen_shards_are_mirrored_once_and_come_back_from_the_mirror(ranks, monkeypatch):

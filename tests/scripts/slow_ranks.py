@@ -22,6 +22,16 @@ class Slow:
         time.sleep(self.seconds)
 
 
+class Announced(Slow):
+    """Whether a rank that does not save will load is known only once it has begun. So rank 0 waits for that."""
+
+    def load_state_dict(self, state):
+        begun = dist.barrier(async_op=True)
+        if rank == 0:
+            begun.wait()
+        super().load_state_dict(state)
+
+
 def saved(name, **options):
     with Checkpointer(f"{sys.argv[1]}/{name}", **options) as ckpt:
         ckpt.save(1, {"slow": Slow(0)})
@@ -38,10 +48,8 @@ hasty = dist.new_group(timeout=timedelta(seconds=TIMEOUT_S))
 
 for name, ranks in [("all save", None), ("one saves", [0])]:
     with saved(name, ranks=ranks) as ckpt:
-        if rank == 0 and ranks:
-            time.sleep(0.5)  # whether a rank that does not save will load is known only once it has begun
         began = time.monotonic()
-        assert ckpt.load({"slow": Slow((TIMEOUT_S + 1.5) * rank)}) == 1
+        assert ckpt.load({"slow": (Announced if ranks else Slow)((TIMEOUT_S + 1.5) * rank)}) == 1
         assert time.monotonic() - began > TIMEOUT_S
         dist.barrier(hasty)
         print(f"{name}: rank {rank} met the other", flush=True)

@@ -7,7 +7,7 @@ import torch
 from harness.nodes import ranks  # noqa: F401
 from harness.stock import stock_load
 
-from slurmflash import replicated
+from slurmflash import CheckpointError, replicated
 from slurmflash.snapshot.format import dcp
 from slurmflash.snapshot.storage import catalog, commits, metadata
 from slurmflash.store import open_store
@@ -56,6 +56,16 @@ def test_long_work_is_left_to_a_helper_process(ranks, monkeypatch, helper):
         persist(ranks, 1)
     check(ranks, 1)
     assert len(helpers) == 1
+
+
+def test_a_commit_record_too_long_to_be_read_is_not_written(ranks, monkeypatch):
+    ranks.open()
+    persist(ranks, 1)
+    longest = max(path.stat().st_size for path in ranks.folder.glob("step-1/*/done-*"))
+    monkeypatch.setattr(catalog, "LONGEST_RECORD", longest + 100)
+    with pytest.raises(CheckpointError, match=r"the list of its \d+ files is over the limit"):
+        persist(ranks, 2)
+    assert not [*ranks.folder.glob("step-2/commit-*"), *ranks.folder.glob("step-2/.metadata")]
 
 
 def test_a_part_that_is_missing_or_damaged_is_made_again_from_the_files(ranks):

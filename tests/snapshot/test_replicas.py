@@ -11,8 +11,11 @@ from harness.stock import stock_load
 from torch import nn
 
 from slurmflash import StateError, replicated
-from slurmflash.ckpt.save import fingerprints, groups
+from slurmflash.ckpt.save import fingerprints, groups, layout
+from slurmflash.ckpt.state.walk import Walk
 from slurmflash.cli.main import main
+from slurmflash.net.client import Client
+from slurmflash.snapshot.server.messages import DigestSource
 
 # ruff: noqa: F811
 
@@ -123,6 +126,82 @@ def test_only_what_differs_stays_per_rank_and_only_that_is_refused_at_another_si
             assert loaded["x"].value["a3"].eq(step).all()
         assert ckpt.load(loaded) == 4  # as after an averaging of local SGD
         same(loaded, state(4))
+
+
+def test_a_late_neighbours_share_is_copied_once_while_its_bytes_stay_the_same(ranks):
+    opened(ranks, keep=9)
+    for step in range(1, 6):
+        for rank in ALL:
+            ranks[rank].save(step, state(1), persist=True)
+        ranks[0].wait()
+    assert [sum(slot.extra for slot in node.server.caches()[0].pool._slots) for node in ranks.nodes] == [1, 1]
+    ranks.open()
+    loaded = state(0)
+    assert ranks[0].load(loaded) == 5
+    same(loaded, state(1))
+
+
+def test_replicas_with_other_keys_or_shapes_go_per_rank_and_stock_dcp_shows_the_lowest(ranks, monkeypatch):
+    def share(rank, step):
+        """Each tensor is cut at other rows on each rank."""
+        sizes = {"uneven": 1040 - rank, "even": 1024, f"of{rank}": 1024 + 512 * rank}
+        tensors = {key: torch.full((rows, 1024), 10.0 * step + rank) for key, rows in sizes.items()}
+        return {"x": replicated(tensors), **({"left out": replicated(torch.ones(1 << 20))} if rank < 3 else {})}
+
+    def save(step):
+        together(ranks, lambda ckpt, rank: ckpt.save(step, share(rank, step), persist=True), monkeypatch)
+        ranks[0].wait()
+
+    opened(ranks, keep=9)
+    save(1)
+    until(lambda: all(node.server.caches()[0].session.differing for node in ranks.nodes), "the comparison")
+    save(2), save(3)
+    assert ranks.nodes[0].fields["replicas_differ"]["tensors"] == ["x.even", "x.uneven"]
+    assert len([*ranks.folder.glob("step-3/*/rank-*.distcp")]) == len([*ranks.folder.glob("step-3/*/shared-*")]) == 4
+    for step in (1, 3):
+        shown = stock_load(ranks.folder / f"step-{step}")["x"]
+        assert all(shown[key].equal(tensor) for key, tensor in share(0, step)["x"].value.items())
+    ranks.open()
+    for rank in ALL:
+        loaded = share(rank, 0)
+        assert ranks[rank].load(loaded) == 3
+        same(loaded, share(rank, 3))
+
+
+def test_equal_tensors_beside_one_that_only_some_ranks_have_stay_shared(ranks, monkeypatch):
+    def save(ckpt, rank):
+        more = {"some": torch.ones(1 << 22)} if rank < 2 else {"one": torch.ones(1)} if rank == 2 else {}
+        ckpt.save(1, {"x": replicated({"all": torch.arange(float(1 << 20)), **more})})
+
+    opened(ranks)
+    together(ranks, save, monkeypatch)
+    session = ranks.nodes[0].server.caches()[0].session
+    until(lambda: session.differing, "the comparison")
+    assert session.differing == ["x.one"] and not ranks.nodes[0].said("replicas_differ")
+
+
+def test_at_another_size_each_file_of_per_rank_copies_is_digested_once(ranks, monkeypatch):
+    opened(ranks)
+    for rank in ALL:
+        ranks[rank]._writer._differing = frozenset(f"x.{key}" for key in state(1)["x"].value)
+        ranks[rank].save(1, state(1), persist=True)
+    ranks[0].wait()
+    asked, call = [], Client.call
+    monkeypatch.setattr(
+        Client, "call", lambda self, r, *more, **named: asked.append(r) or call(self, r, *more, **named)
+    )
+    monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "1")
+    with ranks.nodes[0].reboot().open() as ckpt:
+        loaded = state(0)
+        assert ckpt.load(loaded) == 1
+    same(loaded, state(1))
+    assert sum(isinstance(request, DigestSource) for request in asked) == 4
+
+
+@pytest.mark.parametrize(("size", "files"), [(256, 256), (1024, 64), (16384, 8)])
+def test_a_group_has_fewer_files_in_a_larger_job(size, files):
+    walk = Walk({"x": replicated(torch.zeros(1).expand(1 << 14, 1 << 14))}, size, False)
+    assert len(layout.Layout(walk, 0, range(size), range(8), (), ()).groups[0].parts) == files
 
 
 def test_with_overlap_a_rank_that_begins_to_differ_has_the_values_of_the_moment_of_its_save(ranks):

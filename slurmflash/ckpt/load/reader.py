@@ -1,7 +1,7 @@
 """Reads the files of a snapshot from the nearest memory, and finds the stored pieces of each tensor."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ class SourceReader:
         self._own: dict[str, list[Stored]] | None = None
         self._all: dict[str, list[Stored]] | None = None
         self._digests: dict[str, dict[int, str]] = {}
+        self._boxes: dict[str, Counter[Box]] = {}
 
     def index_of(self, rank: int) -> dict[str, Any]:
         if rank not in self._indexes:
@@ -207,7 +208,8 @@ class SourceReader:
             by_box: dict[Box, Stored] = {}
             for stored in (stored for stored in pieces if stored.item.role == "part" and stored.item.length):
                 first = by_box.setdefault(stored.box, stored)
-                if stored.item.shape != pieces[0].item.shape or (first is not stored and not self._same(first, stored)):
+                same = first is stored or self._digest(first) == self._digest(stored)
+                if stored.item.shape != pieces[0].item.shape or not same:
                     raise differs(key)
             return list(by_box.values())
         if pieces[0].item.role == "own" and len(pieces) > 1:
@@ -215,13 +217,16 @@ class SourceReader:
                 raise differs(key)
         return pieces[:1]
 
-    def _same(self, *pair: Stored) -> bool:
-        first, second = (self._call(DigestSource(s.file, [(s.start, s.item.length)]), self._timeout) for s in pair)
-        return bool(first == second)
+    def _repeats(self, stored: Stored) -> bool:
+        if (key := stored.item.key) not in self._boxes:
+            self._boxes[key] = Counter(piece.box for piece in self.pieces()[key])
+        return self._boxes[key][stored.box] > 1
 
     def _digest(self, stored: Stored) -> str:
+        """One request for a file covers all in it that may have to be compared."""
         if stored.file not in self._digests:
-            spans = [(s.start, s.item.length) for s in self._table(stored.file) if s.item.role != "part"]
+            table = self._table(stored.file)
+            spans = [(s.start, s.item.length) for s in table if s.item.role != "part" or self._repeats(s)]
             digests = self._call(DigestSource(stored.file, spans), self._timeout)
             self._digests[stored.file] = {start: digest for (start, _), digest in zip(spans, digests, strict=True)}
         return self._digests[stored.file].get(stored.start, "")

@@ -78,6 +78,9 @@ class GroupCopier:
                 patience = min(max(0.1, sum(group.length for group in divided) / _SLOW_COPY), 10)
                 shares = {names[group.family]: (len(group.parts), group.share) for group in divided}
                 missing = call(messages.ShareGroups(self.serial, shares, patience, last), QUICK_S)
+                # If the bytes are still the same, an earlier save has put them in an extra slot, which is still held.
+                if lacking := [g.parts[n].name(names) for g in divided for n in missing[names[g.family]]]:
+                    here.update(call(messages.KeepFiles(lacking), QUICK_S))
             for group in groups:
                 due = [*missing.get(names[group.family], ()), *(group.share if group.frozen else ())]
                 if parts := [group.parts[n] for n in due if group.parts[n].name(names) not in here]:

@@ -29,7 +29,9 @@ from slurmflash.snapshot.format.model import FROZEN, File, aligned
 from slurmflash.store.records import encode
 
 _SMALLEST_FILE = 1 << 20
-_MOST_FILES = 256  # of a group; where all ranks differ, each has that many
+_MOST_FILES = 256  # of a group
+_MOST_FILES_IN_ALL = 1 << 16  # where all ranks differ, each has a group's files, and a commit record lists them all
+_MOST_FILES_AT_LEAST = 8  # so that a node's ranks can still divide them
 _PIECES_PER_FILE = 8  # a tensor is cut if it would take more than this share of a file
 
 
@@ -144,17 +146,19 @@ class Arrangement:
 class Group:
     """Tensors that several ranks should have in common, or that are frozen. Its files are of about equal size."""
 
-    def __init__(self, pieces: list[Piece], holders: Ranks, copiers: Ranks, rank: int, *, frozen: bool) -> None:
+    def __init__(
+        self, pieces: list[Piece], holders: Ranks, copiers: Ranks, rank: int, savers: int, *, frozen: bool
+    ) -> None:
         """The `copiers` are those holders on this node that divide the files among them."""
-        described = repr([holders, [(p.key, p.role, dtype_name(p.dtype), p.shape, p.box) for p in pieces]])
-        number = xxhash.xxh3_64_intdigest(described.encode(errors="surrogatepass"))
-        self.family = f"{FROZEN if frozen else 'shared-'}{number:016x}"
+        entry = _hash([holders, pieces[0].key.partition(".")[0]])
+        number = _hash([holders, [(p.key, p.role, dtype_name(p.dtype), p.shape, p.box) for p in pieces]])
+        self.family = f"{FROZEN if frozen else 'shared-'}{entry >> 16:012x}x{number:016x}"
         self.frozen = frozen
         self.divided = len(copiers) > 1
         self.length = sum(piece.length for piece in pieces)
         keys = {piece.leaf: piece.key for piece in pieces}
         self.leaves, self.keys = [*keys], [*keys.values()]
-        files = _deal(pieces, _file_count(self.length, holders))
+        files = _deal(pieces, _file_count(self.length, holders, savers))
         self.parts = [Part(self.family, n, holders[n * len(holders) // len(files)], f) for n, f in enumerate(files)]
         # Which rank begins depends on the group alone, as ranks may have different groups.
         turn = number if len(files) % len(copiers) else 0
@@ -212,25 +216,30 @@ class Layout:
             kinds: dict[tuple[Ranks, bool], list[Piece]] = defaultdict(list)
             freezes = sum(piece.length for piece in pool if looks_frozen(piece)) >= _SMALLEST_FILE
             # All are cut first, so that ranks have the same pieces even while they lay them out differently.
-            for piece in _cut_all(pool, replicas) if replicas[1:] else pool:
+            for piece in _cut_all(pool, replicas, len(savers)) if replicas[1:] else pool:
                 kinds[(rank,) if piece.key in differing else replicas, freezes and looks_frozen(piece)].append(piece)
             own += kinds.pop(((rank,), False), [])
             for (holders, frozen), pieces in kinds.items():
                 copiers = tuple(holder for holder in holders if holder in helpers) if rank in holders else (rank,)
-                self.groups.append(Group(pieces, holders, copiers, rank, frozen=frozen))
+                self.groups.append(Group(pieces, holders, copiers, rank, len(savers), frozen=frozen))
 
         parts = [Part(f"rank-{rank}", None, rank, own)] if own else []
         self.counts = {part.family: 1 for part in parts} | {group.family: len(group.parts) for group in self.groups}
         self.arranged = Arrangement(parts + [g.parts[n] for g in self.groups if not g.frozen for n in g.share])
 
 
-def _file_count(length: int, holders: Ranks) -> int:
-    return max(1, min(len(holders), length // _SMALLEST_FILE, _MOST_FILES))
+def _hash(described: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(described).encode(errors="surrogatepass"))
 
 
-def _cut_all(pieces: list[Piece], holders: Ranks) -> list[Piece]:
+def _file_count(length: int, holders: Ranks, savers: int) -> int:
+    most = min(_MOST_FILES, max(_MOST_FILES_IN_ALL // savers, _MOST_FILES_AT_LEAST))
+    return max(1, min(len(holders), length // _SMALLEST_FILE, most))
+
+
+def _cut_all(pieces: list[Piece], holders: Ranks, savers: int) -> list[Piece]:
     total = sum(piece.length for piece in pieces)
-    count = _file_count(total, holders)
+    count = _file_count(total, holders, savers)
     longest = max(total // (count * _PIECES_PER_FILE), _SMALLEST_FILE // 4) if count > 1 else total
     return [cut for piece in sorted(pieces, key=lambda piece: piece.key) for cut in _cut(piece, longest)]
 

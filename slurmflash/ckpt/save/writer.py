@@ -32,7 +32,7 @@ from slurmflash.snapshot.server.messages import Lease, Opened
 _PARK_S = 3600
 _INDEX_BYTES = 16 << 10  # the generators, and plain values
 _INDEX_BYTES_PER_TENSOR = 100
-_INDEX_BYTES_PER_GROUP = 80
+_INDEX_BYTES_PER_GROUP = 100
 _SHORT_COPY = 32 << 20  # bytes; up to here, a request to the server is a tenth of a save or more
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from slurmflash.snapshot.format.model import About, File, Peer, Seal, SnapshotId, family_of
+from slurmflash.snapshot.format.model import FROZEN, About, File, Peer, Seal, SnapshotId, family_of
 
 _SMALL = 16 << 20
 
@@ -78,8 +78,12 @@ def writers(held: Held) -> dict[Peer, list[File]]:
     """Each file is written once, by the least loaded node that saved it, or else has a copy.
 
     Mirrors and small changes of size make no difference, so a node's part of DCP's metadata stays the same.
+    A frozen file goes to the node that `downloaders` gives it to, as that one knows it to be in storage already.
     """
     able = {name: held.origins.get(name) or holders for name, holders in held.holders.items()}
+    for name, file in held.files.items():
+        if file.group.startswith(FROZEN):
+            able[name] = [node for node in able[name] if file.rank in node.ranks][:1] or able[name]
     load: dict[Peer, int] = defaultdict(int)
     tasks = defaultdict(list)
     for file in sorted(held.files.values(), key=lambda f: (len(able[f.name]), -(f.size >> 20), f.name)):

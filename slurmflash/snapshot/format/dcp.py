@@ -77,7 +77,7 @@ def _tensor_part(tables: tuple[bytes, ...]) -> bytes:
         body = index.body_start(len(data))
         for item in msgspec.json.decode(data, type=index.Table).items:
             tensor = tensors.setdefault(item.key, _Tensor(item.dtype, item.shape, []))
-            if item.role == "part" or not tensor.pieces:
+            if (item.role == "part" and item.shape == tensor.shape) or not tensor.pieces:
                 counts = item.length or not math.prod(item.shape)
                 box = boxes.setdefault((item.offsets, item.sizes), len(boxes)) if counts else -1
                 span = _span(body + item.start - item.before, item.before + item.length + item.after)
@@ -116,10 +116,11 @@ def assemble(parts: Sequence[tuple[list[int], bytes]]) -> tuple[bytes, list[str]
             out.extend(remember(number, value))
         return memo[name]
 
-    def box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[bytes, bytes]:
+    def box(offsets: tuple[int, ...], sizes: tuple[int, ...]) -> tuple[bytes, bytes, tuple[int, ...], set[int]]:
+        """Also returns the sizes of a row, and the rows at which the box begins and ends."""
         at = kept(offsets, torchfile.size(offsets))
         chunk = _instance("ChunkStorageMetadata", offsets=Pickled(at), sizes=torchfile.size(sizes))
-        return at, kept((offsets, sizes), chunk)
+        return at, kept((offsets, sizes), chunk), sizes[1:], {offsets[0], offsets[0] + sizes[0]} if sizes else set()
 
     by_key = defaultdict(list)
     decoded = [(places, msgspec.msgpack.decode(data, type=_TensorPart)) for places, data in parts]
@@ -136,10 +137,12 @@ def assemble(parts: Sequence[tuple[list[int], bytes]]) -> tuple[bytes, list[str]
         pieces = [
             (places[file], boxes[at] if at >= 0 else None, is_part, span)
             for places, boxes, tensor in tensors
+            if tensor.shape == lead.shape
             for file, at, is_part, span in tensor.pieces
         ]
         pieces.sort(key=lambda piece: piece[0])
         name, chunks = kept(key, key), {}
+        row, ends, edges = lead.shape[1:], {0, *lead.shape[:1]}, set[int]()
         out += _PLACES + pickle.MARK
         for file, where, _, span in [piece for piece in pieces if piece[2]] if pieces[0][2] else pieces[:1]:
             if where and where[0] not in chunks:
@@ -147,6 +150,10 @@ def assemble(parts: Sequence[tuple[list[int], bytes]]) -> tuple[bytes, list[str]
                 out += b"".join(
                     (_INDEX, _NEW, _FQN, name, _OFFSET, where[0], _BUILT, _INFO, _NEW, _PATH, files[file], span)
                 )
+                if where[2] == row:
+                    edges ^= where[3]  # those of adjoining boxes cancel
+                    if edges == ends:  # it is whole, and a higher rank's copy may be cut at other rows
+                        break
         out += pickle.SETITEMS + pickle.POP
         kind = kept(("class",), Global(_MODULE, "TensorStorageMetadata"))
         described = {

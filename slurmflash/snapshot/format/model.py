@@ -164,6 +164,11 @@ def family_of(group: str) -> str:
     return group.rpartition("_")[0]
 
 
+def entry_of(group: str) -> str:
+    """A family's name up to the "x", which is the same even for replicas that have other keys or shapes."""
+    return family_of(group).partition("x")[0]
+
+
 def aligned(size: int, to: int = PAGE) -> int:
     return -(-size // to) * to
 

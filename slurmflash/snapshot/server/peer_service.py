@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import xxhash
 from msgspec.structs import replace
 
 from slurmflash.config.ckpt import Ckpt
@@ -76,16 +77,24 @@ class PeerService(Service):
 
     @remote
     def digest_groups(self, request: messages.DigestGroups) -> dict[str, dict[str, str]]:
-        pool, found = self._server.cache(request.url).pool, {group: dict[str, str]() for group in request.groups}
+        pool = self._server.cache(request.url).pool
         files = {file.name: file.group for seal in pool.seals(request.snapshot) for file in seal.files}
-        for name, group in sorted(files.items()):
-            if (digests := found.get(group)) is not None:
-                with pool.reading(request.history, request.snapshot, name) as view:
-                    table, body = index.read_table(lambda start, length: view[start : start + length], name)
-                    for item in table.items:
-                        piece = checksum(view[body + item.start :][: item.length])
-                        digests[item.key] = checksum(f"{digests.get(item.key)}{piece}".encode())
-        return found
+
+        def digests(group: str) -> dict[str, str]:
+            """They do not depend on how the tensors are cut into rows and dealt to files."""
+            pieces, sums = [], {}
+            with contextlib.ExitStack() as stack:
+                for name in (name for name in files if files[name] == group):
+                    view = stack.enter_context(pool.reading(request.history, request.snapshot, name))
+                    table, body = index.read_table(lambda start, length: view[start : start + length], name)  # noqa: B023
+                    pieces += [(item, view[body + item.start :][: item.length]) for item in table.items]
+                for item, data in sorted(pieces, key=lambda piece: piece[0].offsets):
+                    if item.key not in sums:
+                        sums[item.key] = xxhash.xxh3_64(f"{item.dtype}{item.shape}".encode())
+                    sums[item.key].update(data)
+            return {key: each.hexdigest() for key, each in sums.items()}
+
+        return {group: digests(group) for group in request.groups}
 
     @remote
     def store_per_rank(self, request: messages.StorePerRank) -> None:

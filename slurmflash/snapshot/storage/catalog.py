@@ -22,7 +22,7 @@ import xxhash
 from msgspec import Struct
 from msgspec.structs import replace
 
-from slurmflash.errors import DamagedError
+from slurmflash.errors import CheckpointError, DamagedError
 from slurmflash.snapshot.format.index import index_name
 from slurmflash.snapshot.format.model import PIN, About, Count, File, Name, SnapshotId
 from slurmflash.snapshot.storage import rollbacks
@@ -30,7 +30,7 @@ from slurmflash.snapshot.storage.rollbacks import Void
 from slurmflash.store import FOLDER, Store
 from slurmflash.store.records import Record, decode, encode
 
-LONGEST_RECORD = 64 << 20  # about 400,000 files
+LONGEST_RECORD = 64 << 20  # 250,000 to 400,000 files
 _MOST_RANKS = 1 << 20
 _UNSUMMED = "xxh3:" + "0" * 16
 
@@ -107,6 +107,11 @@ def checksum(data: bytes | memoryview) -> str:
 def summed(record: R) -> bytes:
     """The record's bytes. Its `sum` is their checksum, taken while that field's digits are zeros."""
     data = encode(replace(record, sum=_UNSUMMED))
+    if len(data) > LONGEST_RECORD:
+        raise CheckpointError(
+            f"the list of its {len(record.files)} files is over the limit of {LONGEST_RECORD >> 20} MiB, and could not "
+            "be read back; put the state's replicated objects into fewer entries"
+        )
     return checksum(data).encode().join(data.rsplit(_UNSUMMED.encode(), 1))
 
 

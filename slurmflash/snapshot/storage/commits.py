@@ -74,7 +74,7 @@ def refuse_foreign(store: Store, step: int) -> None:
 
 def write_record(store: Store, record: Commit, metadata: bytes | None, markers: Sequence[str] = ()) -> Commit:
     """Makes whole files a commit. Returns the record that counts for the step."""
-    step = catalog.step_folder(record.id.step)
+    step, data = catalog.step_folder(record.id.step), catalog.summed(record)
     # These come first, so that no commit is ever without them. What they point to is whole already.
     if metadata:
         store.put(f"{step}/.metadata", metadata)
@@ -82,7 +82,7 @@ def write_record(store: Store, record: Commit, metadata: bytes | None, markers: 
         store.put(catalog.pin_key(record.about.pin, record.id), b"")
     if record.about.shown and not record.about.shown.hidden:
         store.put(catalog.unshown_key(record.id), b"")
-    created = store.create(catalog.commit_key(record.id), catalog.summed(record))
+    created = store.create(catalog.commit_key(record.id), data)
     if created and not store.list(record.path).keys() >= {*markers, *(file.name for file in record.files)}:
         store.delete(catalog.commit_key(record.id))  # writing it has made the folder again
         raise DamagedError(f"{store.url(record.path)} vanished during its commit")
