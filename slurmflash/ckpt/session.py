@@ -157,8 +157,8 @@ class Session:
 
     def _borrow(self, about: About, rewind: Rewind | None) -> Source | None:
         for _ in range(_READ_TRIES - 1):
-            self._open(0, about, None, read_only=True)
             with contextlib.suppress(Superseded):  # the savers have just opened the folder again
+                self._open(0, about, None, read_only=True)
                 return self._source(rewind)
         self._open(0, about, None, read_only=True)
         return self._source(rewind)
