@@ -63,6 +63,7 @@ def measure(folder: Path) -> Iterator[str]:
             worker.kill()
             job.wait_for(lambda: len(job.events("workers")) > kill + 1, "a restart")  # noqa: B023
         time.sleep(max(0, began + KILLS * KILL_EVERY_S - time.time()))
+        job.step_at(len(job.steps))  # the time of a restart that is still under way counts too
         last = job.steps[-1][0]
         subprocess.run([*SLURMFLASH, "stop", killed / "run"], check=True, capture_output=True)
         job.process.wait(60)
