@@ -20,7 +20,7 @@ def stop(state: State, _: Collection[str] = ()) -> State:
 def restart(state: State, _: Collection[str] = ()) -> State:
     if not state.policy.edit_timeout:
         raise UsageError("the job was started by an older slurmflash, which cannot restart it; stop it and resume it")
-    return rules.restart(state, Cause(kind="restart", text="asked to restart with the code as it is now"))
+    return rules.restart(state, Cause(kind="resize", update=True, text="asked to restart with the code as it is now"))
 
 
 def scale(

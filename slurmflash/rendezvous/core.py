@@ -50,7 +50,7 @@ class StopRequest:
     """A node's reason to end a generation. With `now` and an `outcome`, it holds in any generation and phase."""
 
     generation: int
-    cause: Cause  # of kind "failure", with a `Failure`, it uses up a restart; "restart" ends a wait for an edit
+    cause: Cause  # of kind "failure", with a `Failure`, it uses up a restart; an `update` ends a wait for an edit
     now: bool = False  # else at the next save
     outcome: Outcome | None = None  # ends the launch too
     barred: Mapping[str, str] = field(default_factory=dict)  # names not to train on again, and why
@@ -275,7 +275,7 @@ class Participant:
 
 def _grant(state: State, request: StopRequest) -> State | None:
     """None if the request is out of date, or has been met."""
-    if request.cause.kind == "restart":
+    if request.cause.update:
         waits = state.update is Update.FAILED and state.phase is Phase.FORMING and not state.outcome
         return rules.restart(state, request.cause) if waits and request.generation == state.generation else None
     barred = state.barred | dict(request.barred)

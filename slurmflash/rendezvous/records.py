@@ -120,10 +120,11 @@ class Failure(Struct, frozen=True, kw_only=True):
 class Cause(Struct, frozen=True, kw_only=True):
     """Why the last generation ended, or is about to."""
 
-    kind: Literal["launch", "failure", "lost", "resize", "restart", "stop", "finish"]
+    kind: Literal["launch", "failure", "lost", "resize", "stop", "finish"]
     text: str
     failure: Failure | None = None
     nodes: tuple[str, ...] = ()
+    update: bool = False  # a "resize" that only brings in new code. Format 1 has no kind for that
 
 
 class Outcome(Struct, frozen=True, kw_only=True):

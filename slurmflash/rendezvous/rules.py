@@ -283,7 +283,7 @@ def _judge(state: State, joins: Sequence[Join], absent: Sequence[Member]) -> Sta
     if first.secondary and (left := [name for name in state.last_members if name not in here]):
         return replace(state, cause=leave(left))  # the signal reached its workers before its agent
     if state.update is Update.ASKED:  # the code that failed is being replaced anyway
-        return state if state.cause.kind == "restart" else replace(state, cause=failed(first))
+        return state if state.cause.update else replace(state, cause=failed(first))
     if state.update:  # running it again would only use up the restarts, and with them the allocation
         return replace(state, cause=failed(first), update=Update.FAILED)
     state = replace(state, cause=failed(first), failures=state.failures + 1)

@@ -96,7 +96,8 @@ def _failed(launch: LaunchHistory) -> bool:
 def _describe(attempt: Attempt, cause: Cause, launch: LaunchHistory) -> Incident:
     endings = [state.time for state in attempt.states if state.phase is not Phase.RUNNING]
     time = endings[0] if endings else attempt.dismissed or attempt.began
-    incident = Incident(cause.kind, time, attempt.number, cause.text, cause.nodes, step=attempt.step)
+    kind = "restart" if cause.update else cause.kind
+    incident = Incident(kind, time, attempt.number, cause.text, cause.nodes, step=attempt.step)
     if failure := cause.failure:
         incident.kind = "hang" if failure.summary.startswith("hang:") else "failure"
         incident.nodes, incident.rank = (failure.node,), None if failure.helper else failure.rank

@@ -47,13 +47,13 @@ def test_edits_take_effect_with_no_lost_step_and_bad_ones_are_waited_out(machine
     edit("1 / 0")
     restart()
     job.expect(r"ZeroDivisionError.*then waiting 15 s \(rdzv.edit_timeout\) for an edit")
-    assert "15 s (rdzv.edit_timeout) for an edit" in until(waiting, lambda: job.console)
     edit("'the very third'")
     job.expect("recipe.py was edited; attempt 3")
     job.expect("of the very third")
 
     script.write_text("def broken(:")
     restart()
+    assert "15 s (rdzv.edit_timeout) for an edit" in until(waiting, lambda: job.console)
     job.wait(1)
     assert job.find("first error: .* SyntaxError") and job.find("no edit came within 15 s")
     steps = [int(step) for step in job.find(r"step (\d+) of")]
@@ -61,5 +61,7 @@ def test_edits_take_effect_with_no_lost_step_and_bad_ones_are_waited_out(machine
     assert committed_steps(machine.ckpt_dir)[-1] == steps[-1]
     report = json.loads(cli("report", machine.run_dir, "--json").stdout)
     assert [change["kind"] for change in report["changes"]] == ["restart"] * 3
+    kinds = {event["cause"]["kind"] for event in job.events("state")}
+    assert kinds <= {"launch", "failure", "lost", "resize", "stop", "finish"}, "those of format 1"
     assert [incident["attempt"] for incident in report["incidents"]] == [2, 4]
     assert "has ended" in cli("restart", machine.run_dir).stderr

@@ -183,7 +183,7 @@ class Agent(Process):
         self.later(0, self.step)
 
     def notice_edit(self):
-        cause = Cause(kind="restart", text="train.py was edited")
+        cause = Cause(kind="resize", update=True, text="train.py was edited")
         self.ask(StopRequest(generation=self.state.generation, cause=cause, now=True))
 
     def leave(self):

@@ -60,7 +60,7 @@ class Edits(Plugin):
         while (now := self._state) and now.update is Update.FAILED and now.generation == state.generation:
             found = _checksums(failed)
             if found == before and (edited := [path for path in found if found[path] != failed[path]]):  # and at rest
-                cause = Cause(kind="restart", text=printable(f"{edited[0]} was edited"))
+                cause = Cause(kind="resize", update=True, text=printable(f"{edited[0]} was edited"))
                 self._request = StopRequest(generation=state.generation, cause=cause, now=True)
                 self._node.wake()
                 return
