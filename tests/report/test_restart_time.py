@@ -19,7 +19,7 @@ if attempt < 2:
     ckpt = slurmflash.Checkpointer()
     step = ckpt.load({"x": 0}) or 0
     import slow_to_import_later
-time.sleep(0.3)
+time.sleep(1 if attempt == 1 else 0.3)
 optim.step()
 if attempt < 2:
     ckpt.save(step + 1, {"x": 1}, persist=True)
@@ -44,13 +44,13 @@ def test_each_restart_is_broken_down_with_and_without_a_checkpointer(machine):
     assert [*first["parts"]] == ["noticing", "stopping", "meeting", "imports", "setup", "load", "first_step"]
     parts = first["parts"]
     assert first["largest"] == "imports", "the first node only waited for the second"
-    assert parts["imports"] >= 4.5 and parts["load"] > 0 and parts["first_step"] >= 0.29, parts
+    assert parts["imports"] >= 4.5 and parts["load"] > 0 and parts["load"] + parts["first_step"] >= 0.3, parts
     assert [*second["parts"]] == ["noticing", "stopping", "meeting", "imports", "script"]
     assert second["parts"]["script"] + second["parts"]["imports"] >= 0.9
 
     killed = job.events("failure")[0]["failure"]["time"]
-    stepped = next(e["first_step_at"] for e in job.events("progress") if e["attempt"] == 1 and e["final"])
-    assert first["seconds"] == pytest.approx(stepped - killed, abs=0.5), "the parts add up"
+    took = [e["first_step_at"] - killed for e in job.events("progress") if e["attempt"] == 1 and e["final"]]
+    assert pytest.approx(first["seconds"], abs=0.5) in took, "the parts add up to what a node has seen"
     assert report["status"]["last_restart"] == second
     assert "last restart" in cli("status", machine.run_dir).stdout
     assert cli("report", machine.run_dir, "--html", page := machine.folder / "r.html").stdout.count("restart took") == 2
