@@ -116,6 +116,7 @@ class RankStandbys:
     def __init__(self, spawner: Spawner, local_rank: int, memory: int, dropped: dict[str, str], emit: Emit) -> None:
         self.imports: dict[str, Import] = {}  # by name, in the order in which a worker has made them
         self.edition = 0  # counts the times that they were learned anew
+        self.sources: modules.Stamps = {}  # the user's files that ask for them, as they were when first read
         self.read: set[str] = set()  # the inputs that any of them reads
         self.set_up_files: modules.Stamps = {}  # of the code above a restart point that suits any rank
         self.began: tuple[str, str] | None = None  # how the newest worker was started, and why not faster
@@ -129,10 +130,16 @@ class RankStandbys:
         self._importer: Standby | None = None
         self._point: Standby | None = None
         self._ahead: Child | None = None  # runs the script up to its restart point
+        self._ran_ahead = False  # for these `set_up_files`
         self._differed: set[str] = set()
+        self._unlike_cold: Job | None = None  # of a worker that has kept a module which did not suit it
         self._cold = ""  # why the parent's own imports do not suit the script
         self._deaths = 0
         self._lock = threading.RLock()
+
+    @property
+    def has_restart_point(self) -> bool:
+        return self._point is not None
 
     def spawn(self, job: Job) -> Child:
         with self._lock:
@@ -157,16 +164,19 @@ class RankStandbys:
             if (standby := self._point or self._importer) and standby.ready:
                 standby.fork_ahead()
 
-    def take_over(self, imports: list[Import], set_up_files: modules.Stamps) -> None:
+    def take_over(self, imports: list[Import], sources: modules.Stamps, set_up_files: modules.Stamps) -> None:
         """What another node or an earlier job has learned."""
         with self._lock:
+            if any(self.sources.get(path, stamp) != stamp for path, stamp in sources.items()):
+                self.forget_code()
             self.imports = {one.name: one for one in imports} | self.imports
-            self.set_up_files = set_up_files
+            self.sources = sources | self.sources
+            self.set_up_files, self._ran_ahead = set_up_files, False
 
     def run_ahead(self, job: Job, show: Callable[[bytes], None]) -> None:
         """On a spare: runs the script up to its restart point, if it is the very code that has reached one before."""
         with self._lock:
-            files, self.set_up_files = self.set_up_files, {}
+            files, self._ran_ahead = {} if self._ran_ahead else self.set_up_files, True
             if files and self._point and self._point.files != files:
                 self._end(self._point)
             if files and self._memory and not (self._point or self._ahead or modules.changed(files)):
@@ -181,6 +191,20 @@ class RankStandbys:
             self._end(self._point)
             if self._ahead:
                 self._spawner.signal([self._ahead], signal.SIGKILL)
+
+    def forget_code(self) -> None:
+        """Other code may no longer import a package that has patched the standby's other modules."""
+        with self._lock:
+            self.close()
+            self.imports, self.sources, self.set_up_files, self.edition = {}, {}, {}, self.edition + 1
+
+    def note_early_failure(self) -> None:
+        """The attempt has failed before this rank's first step. An earlier worker may have spoiled what it shares
+        with the restart point, such as a temporary folder or a lock."""
+        with self._lock:
+            if self._point and self.began and self.began[0] == "restart_point":
+                self.forget_restart_point()
+                self._emit("warning", "workers failed between restart_point() and a step, so they start from the top")
 
     def close(self) -> None:
         self.forget_restart_point()
@@ -233,6 +257,8 @@ class RankStandbys:
                     self.began = (message["how"], message["why"])
                     if message["how"] == "cold" and "torch" not in self.imports:  # the parent's imports do not suit
                         self._end(self._importer)
+                case "sources":
+                    self.sources = message["files"] | self.sources
                 case "importing":
                     self.heard = math.inf
                 case "imported":
@@ -240,6 +266,7 @@ class RankStandbys:
                     if message["entry"] and len(self.imports) < _MOST_IMPORTS:
                         self.imports.setdefault(message["entry"]["name"], convert(message["entry"], Import))
                 case "differs":
+                    self._unlike_cold = job if message["obstacle"] else None
                     self._note_difference(message)
                 case "restart_point" if message["obstacle"]:
                     self._emit(
@@ -249,7 +276,7 @@ class RankStandbys:
                     self._end(self._point)
                     self._point = Standby(socket.socket(fileno=descriptors.pop()), self._changed, job)
                     self.set_up_files = self._point.files = message["files"]
-                    if not self._memory:
+                    if not self._memory or job is self._unlike_cold:
                         self._end(self._point)
         for descriptor in descriptors:
             os.close(descriptor)
@@ -261,10 +288,11 @@ class RankStandbys:
             self._emit("warning", f"a worker's start was not like a cold one: {message['why']}. {going_on}")
         if message["entry"] in self._differed:
             self._drop(message["entry"], message["why"])
-        if self._importer:
+        if self._importer or self._point:
             self._differed.add(message["entry"])
         self._cold = self._cold if message["learned"] else message["why"]
         self._end(self._importer)
+        self._end(self._point)  # it has the same module
         self.imports, self.edition = {}, self.edition + 1
 
     def _start_importer(self, like: Job) -> Standby:

@@ -72,7 +72,9 @@ class Finder:
                 one.shown |= one.package == part.package
         if spec and (modules.is_users(spec) or modules.package_of(name) == self._own_package):
             self._users.add(name)
-            self.users_files |= modules.stamp([spec.origin] if spec.origin else [])
+            self.users_files |= (files := modules.stamp([spec.origin] if spec.origin else []))
+            if threading.get_ident() not in self._outermost:  # else a package may have generated it
+                self._report("sources", files=files)
             return spec
         return spec and modules.observe(spec, self._observe)
 

@@ -52,6 +52,7 @@ def restart_point(*, any_rank: bool = False) -> None:
             for descriptor, offset in offsets.items():
                 os.lseek(descriptor, offset, os.SEEK_SET)
             worker.resume(job, descriptors)
+            _renew_tqdm_lock()
         ours.close()
         warmth.renew_thread_pool()  # in the first worker too, so that all compute alike
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -93,12 +94,19 @@ def _cut_connections() -> None:
                 os.dup2(ours.fileno(), connection.fd, inheritable=False)
 
 
+def _renew_tqdm_lock() -> None:
+    """All forks share it, and a worker may have been killed while it held it. Each class of bars refers to it."""
+    locks = getattr(sys.modules.get("tqdm.std"), "TqdmDefaultWriteLock", None)
+    if lock := getattr(locks, "mp_lock", None):
+        lock.__init__(ctx=sys.modules["multiprocessing"].get_context())
+
+
 def _offsets() -> dict[int, int]:
     """Of the files that are open for reading. All forks share one position in each, which a worker moves."""
     offsets = {}
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
-            reads = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            reads = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
             if reads and stat.S_ISREG(os.fstat(descriptor).st_mode):
                 offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
     return offsets

@@ -37,6 +37,7 @@ class WarmWorker(runner.PlainWorker):
                 if why:
                     self._start_cold(why)
             self._begin(job.get("how", "warm") if self._warm else "cold", effects.inputs())
+            self.report("sources", files=self.finder.users_files)
             self.finder.show_all(part for part in preloaded.parts if part.asked_for)
 
     def resume(self, job: Job, descriptors: list[int]) -> None:

@@ -69,7 +69,7 @@ with open(__file__ + ".runs", "a") as runs:
     runs.write("x")
 random.seed(1), torch.manual_seed(1), torch.set_num_threads(2)
 torch.ones(1 << 20).sum()  # on a pool of threads
-data = open(__file__, "rb", buffering=0)
+data = open(__file__, "r+b", buffering=0)
 data.read(1)
 slurmflash.restart_point({})
 print(helper.VALUE, os.environ["RANK"], os.environ["MASTER_PORT"])
@@ -275,9 +275,47 @@ def test_a_change_that_comes_too_late_for_a_cold_start_is_warned_of_and_right_at
     assert "sets SIZE before it imports tardy" in warning and "a thread is running" in warning
 
 
-def test_a_script_with_light_imports_gets_no_standby(rank):
+def test_a_script_with_light_imports_gets_no_standby(rank, monkeypatch):
+    monkeypatch.setattr("slurmflash.agent.standbys._WORTHWHILE_S", 10)  # on a slow disk, nothing is quick
     write(rank.script, "import argparse, torch, slurmflash\nslurmflash.Checkpointer, slurmflash.ElasticSampler")
     assert [rank.run()[0] for _ in range(2)] == ["warm", "warm"] and not rank.processes("standby of")
+    assert not {"torch", "slurmflash.ckpt.checkpointer"} & rank.standbys.imports.keys(), "the parent has them"
+
+
+def test_an_import_that_was_removed_patches_nothing_after_an_update(rank):
+    write(rank.site / "patched.py", "VALUE = 'plain'")
+    rank.install("patcher", "import patched\npatched.VALUE = 'patched'")
+    write(rank.folder / "helper.py", "import patcher")
+    write(rank.script, "import patched, helper\nprint(patched.VALUE)")
+    assert [rank.run()[::2] for _ in range(2)] == [("warm", "patched"), ("standby", "patched")]
+    assert rank.standbys.sources.keys() == {str(rank.script), str(rank.folder / "helper.py")}
+    write(rank.folder / "helper.py", "")
+    rank.standbys.forget_code()
+    assert rank.run()[2] == "plain" and "patcher" not in rank.standbys.imports
+
+
+@pytest.mark.parametrize("order", ["import {0}; point()", "point(); import {0}"], ids=["above", "below"])
+def test_a_restart_point_with_a_module_that_does_not_suit_is_given_up(rank, order):
+    rank.install(name := f"late{order.index('point')}", "SIZE = os.getenv('SIZE')")
+    write(rank.script, f"import {name}")
+    rank.run()
+    text = f"""
+    import os, threading, slurmflash
+    (thread := threading.Thread(target=(end := threading.Event()).wait)).start()
+    def point(): end.set(), thread.join(), slurmflash.restart_point()
+    os.environ["SIZE"] = "large"
+    {order.format(name)}
+    print({name}.SIZE)
+    """
+    write(rank.script, text)
+    assert [rank.run()[2] for _ in range(2)] == ["None", "large"]
+
+
+def test_a_worker_is_not_stuck_on_the_tqdm_lock_that_an_earlier_one_held(rank):
+    pytest.importorskip("tqdm")
+    text = "import os, tqdm, slurmflash\nlock = tqdm.tqdm.get_lock().locks[0]\nslurmflash.restart_point()\n"
+    write(rank.script, text + "print(lock.acquire(False))\nos._exit(0)")
+    assert [rank.run()[::2] for _ in range(2)] == [("warm", "True"), ("restart_point", "True")]
 
 
 @pytest.mark.parametrize("any_rank", [False, True])
@@ -350,11 +388,14 @@ import os, time, heavy, torch, slurmflash
 import torch.distributed as dist
 with open(f"set-up-{os.environ['SLURMFLASH_NODE']}", "a") as runs:
     runs.write("x")
+os.environ.setdefault("MASTER_PORT", "1")
+open("scratch", "a").close()
 torch.manual_seed(0)
 model, data = torch.nn.Linear(4, 1), torch.randn(8, 4)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 if "NO_POINT" not in os.environ:
     slurmflash.restart_point(any_rank=True)
+assert os.environ["MASTER_PORT"] not in ("0", "1") and os.path.exists("scratch")
 dist.init_process_group("gloo")
 ckpt, state = slurmflash.Checkpointer(), {"model": model}
 step = ckpt.load(state) or 0
@@ -378,10 +419,9 @@ def train(machine, *settings, **env):
     write(
         machine.folder / "site-packages/heavy.py", SLOW + "import os\nos.getenv('HEAVY_MODE'), os.getenv('HEAVY_TOKEN')"
     )
-    write(
-        machine.folder / "train.py",
-        "import os\nos.environ |= {'HEAVY_MODE': 'a', 'HEAVY_TOKEN': 'hush'}" * ("SETS" in env) + TRAINS,
-    )
+    text = "import os\nos.environ |= {'HEAVY_MODE': 'a', 'HEAVY_TOKEN': 'hush'}" * ("SETS" in env) + TRAINS
+    if not (script := machine.folder / "train.py").exists() or script.read_text() != text:
+        script.write_text(text)
     path = {"PYTHONPATH": f"{ROOT}:{machine.folder}/site-packages"}
     return machine.run(*settings, "--", "train.py", env=path | env)
 
@@ -403,6 +443,26 @@ def test_a_job_goes_on_from_the_restart_point_and_so_does_a_spare_that_has_run_u
     assert starts(job, 2) == "restart_point"
     assert [path.read_text() for path in machine.folder.glob("set-up-*")] == ["x", "x"]
     assert any(event["steps"] for event in job.events("progress") if event["attempt"] == 2)  # so it is watched
+
+
+@pytest.mark.further
+def test_a_spoiled_restart_point_is_given_up_and_the_list_serves_until_an_edit(machine):
+    (script := machine.folder / "train.py").write_text(TRAINS.replace("any_rank=True", ""))
+    write(machine.folder / "site-packages/heavy.py", SLOW)
+    env = {"PYTHONPATH": f"{ROOT}:{machine.folder}/site-packages"}
+    job = machine.run("--", "train.py", env=env)
+    job.expect("attempt 0 step 3")
+    (record,) = until(lambda: list(machine.run_dir.glob("imports/[!.]*")), lambda: job.console)
+    until(lambda: '"heavy"' in record.read_text(), "the list to be stored")
+    (machine.folder / "scratch").unlink()
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    job.expect("attempt 2 step")
+    (machine.folder / "go").touch()
+    assert job.wait().find("so they start from the top")
+    assert (starts(job, 1), starts(job, 2)) == ("restart_point", "standby")
+
+    script.write_text("import heavy")
+    assert starts(machine.run("--", "train.py", env=env).wait(), 3) == "warm"
 
 
 @pytest.mark.further

@@ -25,13 +25,13 @@ from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.compile_cache.storage import make_key, read_key
 from slurmflash.errors import SlurmflashError
 from slurmflash.proc import effects, modules
-from slurmflash.rendezvous.records import State
+from slurmflash.rendezvous.records import State, Update
 from slurmflash.snapshot.memory.room import cgroup_limits
 from slurmflash.store.records import Record, decode, encode, printable
 
 _AFTER_STEP_S, _QUIET_S = 1, 5  # standbys are filled this long after the first step, or after the last import
 _POLL_S = 0.5
-_READ_S = 1  # workers wait this long for the run's list
+_READ_S = 5  # workers wait this long for the run's list
 _SHORTEST_S, _LONGEST_S = 2, 60  # between a spare's looks at it: a tenth of its age
 _SLOWEST_FIRST = ("cold", "warm", "standby", "restart_point")
 _SECRET = re.compile(r"TOKEN$|SECRET|PASSW|CREDENTIAL|_KEY|PROXY", re.IGNORECASE)
@@ -40,6 +40,7 @@ _SECRET = re.compile(r"TOKEN$|SECRET|PASSW|CREDENTIAL|_KEY|PROXY", re.IGNORECASE
 class Learned(Record, frozen=True, kw_only=True):
     imports: list[list[Import]]  # by local rank
     dropped: dict[str, str]
+    sources: modules.Stamps  # the user's files that ask for them
     set_up_files: modules.Stamps  # of the code above a restart point that suits any rank
 
 
@@ -69,10 +70,14 @@ class Standbys(Plugin):
 
     def may_start(self, state: State) -> bool:
         self._forget_if_updated(state)
+        for number, board in list(self._node.boards.items()) if state.cause.failure else ():  # of the last workers
+            if not ((reading := progress.read(board[:])).steps or reading.saves):
+                self._ranks[number].note_early_failure()
         return self._was_read or time.monotonic() > self._created + _READ_S
 
     def poll(self, state: State, group: WorkerGroup | None) -> None:
         me, now = self._node.me, time.monotonic()
+        self._forget_if_updated(state)
         if group:
             self._announce(group)
         if not state.training or now < self._polled + _POLL_S:
@@ -81,7 +86,6 @@ class Standbys(Plugin):
         for rank in self._ranks:
             rank.poll()
         if me not in state.members and me.name not in state.barred:  # a spare, though a quick restart may not list it
-            self._forget_if_updated(state)
             if now > self._read_at + min(max((now - self._created) / 10, _SHORTEST_S), _LONGEST_S):
                 self._in_background(self._read)
             if any(rank.imports or rank.set_up_files for rank in self._ranks):
@@ -93,17 +97,17 @@ class Standbys(Plugin):
             for rank in self._ranks:
                 if time.time() > stepped + _AFTER_STEP_S if stepped else now > rank.heard + _QUIET_S:
                     rank.fill(rank.job)
-            known = [(len(rank.imports), len(rank.read), rank.set_up_files, rank.edition) for rank in self._ranks]
+            known = [(len(r.imports), len(r.sources), len(r.read), r.set_up_files, r.edition) for r in self._ranks]
             if state.members[0] == me and (known, len(self._dropped)) != self._written:
-                if any(rank.read or rank.set_up_files for rank in self._ranks) or self._dropped:
+                if any(rank.read or rank.has_restart_point for rank in self._ranks) or self._dropped:
                     self._in_background(self._write, (known, len(self._dropped)))
 
     def _forget_if_updated(self, state: State) -> None:
         """What the script has read above its restart point may have been edited too."""
-        if self._generation != state.generation and state.cause.kind == "restart":
+        if self._generation != state.generation and state.training and state.update is Update.TRYING:
             self._generation, self._stored = state.generation, None
             for rank in self._ranks:
-                rank.forget_restart_point()
+                rank.forget_code()
 
     def _emit(self, kind: str, text: str = "", /, **fields: Any) -> None:
         if text not in self._said:  # all ranks, and all attempts, would say the same
@@ -129,7 +133,8 @@ class Standbys(Plugin):
         args = [*job.command.args, *job.config.worker.resume_args]
         jobs = []
         for env in environment.for_workers(job, larger, node.me, node.run, ""):
-            del env["MASTER_PORT"], env["SLURMFLASH_SOCKET"]
+            del env["SLURMFLASH_SOCKET"]
+            env["MASTER_PORT"] = "0"  # without one, the script's own default would count as its choice, and stay
             title = f"slurmflash: the script, on its way to the restart point [local rank {env['LOCAL_RANK']}]"
             jobs.append(
                 {"kind": job.command.kind, "target": job.command.target, "args": args, "env": env, "title": title}
@@ -144,8 +149,9 @@ class Standbys(Plugin):
             return msgspec.structs.replace(one, inputs={name: one.inputs[name] for name in kept & one.inputs.keys()})
 
         imports = [[public(one, set(rank.read)) for one in list(rank.imports.values())] for rank in self._ranks]
-        first = self._ranks[0]
-        return Learned(imports=imports, dropped=dict(self._dropped), set_up_files=first.set_up_files)
+        sources = {path: stamp for rank in self._ranks for path, stamp in rank.sources.items()}
+        set_up_files = self._ranks[0].set_up_files
+        return Learned(imports=imports, dropped=dict(self._dropped), sources=sources, set_up_files=set_up_files)
 
     def _in_background(self, work: Callable[..., None], *args: Any) -> None:
         if not (self._exchange and self._exchange.is_alive()):
@@ -158,11 +164,12 @@ class Standbys(Plugin):
             data, _, signature = (self._node.store.get(self._key) or b"").rpartition(b"\n")
             if data and (key := read_key(self._node.store)) and hmac.compare_digest(signature, _sign(key, data)):
                 learned = decode(Learned, data, self._key)
-                if learned != self._stored and learned.imports:
+                if learned != self._stored and learned.imports and not _edited(learned.sources):
                     self._stored = learned
                     self._dropped |= learned.dropped
                     for number, rank in enumerate(self._ranks):
-                        rank.take_over(learned.imports[min(number, len(learned.imports) - 1)], learned.set_up_files)
+                        imports = learned.imports[min(number, len(learned.imports) - 1)]
+                        rank.take_over(imports, learned.sources, learned.set_up_files)
         self._was_read = True
         self._node.wake()
 
@@ -171,6 +178,11 @@ class Standbys(Plugin):
         with contextlib.suppress(SlurmflashError, UnicodeError):  # the next change is written again
             data = encode(self._learned()).strip()
             self._node.store.put(self._key, data + b"\n" + _sign(make_key(self._node.store), data))
+
+
+def _edited(sources: modules.Stamps) -> bool:
+    """A file that is missing does not count, as it may have been generated on another node."""
+    return any(now and now != sources[path] for path, now in modules.stamp(sources).items())
 
 
 def _sign(key: bytes, data: bytes) -> bytes:
