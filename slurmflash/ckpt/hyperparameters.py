@@ -16,7 +16,7 @@ _KEY = "hyperparameters"
 _DERIVED = ("params", "param_names", "initial_lr")
 
 
-class Change(NamedTuple):
+class _Changed(NamedTuple):
     optimizer: str
     group: int
     name: str
@@ -44,7 +44,7 @@ class Hyperparameters:
         saved = index.get(_KEY) or {place: loaded[place] for place in loaded if place.rpartition("/")[2] in self._keep}
         for place in sorted(saved.keys() & wanted.keys() & loaded.keys()):
             optimizer, group, name = place.rsplit("/", 2)
-            change = Change(optimizer, int(group), name, saved[place], wanted[place])
+            change = _Changed(optimizer, int(group), name, saved[place], wanted[place])
             if change.old != change.new and loaded[place] != change.new:
                 if name in self._keep:
                     _apply(state, change)
@@ -69,7 +69,7 @@ def _as_set(state: Mapping[Any, Any]) -> Values:
     return found
 
 
-def _apply(state: Mapping[Any, Any], change: Change) -> None:
+def _apply(state: Mapping[Any, Any], change: _Changed) -> None:
     """A rate is scaled, so that its schedule goes on from where it was."""
     optimizer = next(value for key, value in state.items() if str(key) == change.optimizer)
     group = optimizer.param_groups[change.group]
