@@ -151,7 +151,7 @@ def test_a_rank_copies_the_share_that_a_neighbour_has_dropped(sharing, calls):
     calls.clear()
     for rank in (0, 2):
         sharing[rank].save(4, shared(4))
-    assert calls == ["ShareGroups", "LeaseExtraSlot", "SealSlot"] * 2
+    assert calls == ["ShareGroups", "KeepFiles", "LeaseExtraSlot", "SealSlot"] * 2
     for rank in ALL:
         sharing[rank].wait()
     sharing.open()
