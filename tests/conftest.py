@@ -133,7 +133,7 @@ def cluster(whole_cluster, pytestconfig):
     yield from _lend(whole_cluster, pytestconfig)
 
 
-@pytest.fixture(scope="module", params=RELEASES)
+@pytest.fixture(scope="module", params=[pytest.param(RELEASES[0], marks=pytest.mark.further), RELEASES[1]])
 def whole_site(request):
     cluster = Cluster(5, "--cgroups", "--mixed", release=request.param, conf="PartitionName=gpu Nodes=n[1-4]")
     yield cluster

@@ -210,7 +210,13 @@ def test_an_edited_file_does_not_split_a_live_job_and_holds_for_the_next(machine
     def start(name, keep):
         (file := machine.folder / "site.yaml").write_text(f"ckpt.keep: {keep}\nworker.env.T: ${{oc.env:A_TOKEN}}\n")
         words = [f"--config={file}", f"agent.name={name}", "agent.address=127.0.0.1", "nodes.min=1", "nodes.max=2"]
-        words += ["worker.warm=false", "rdzv.settle=0.1", "rdzv.dead_after=3", "worker.resume_args=${oc.env:A_TOKEN}"]
+        words += [
+            "worker.warm=false",
+            "rdzv.settle=0.1",
+            "rdzv.park_timeout=1",
+            "rdzv.dead_after=3",
+            "worker.resume_args=${oc.env:A_TOKEN}",
+        ]
         return machine.run(*words, "--", script, env={"A_TOKEN": "very-secret"})
 
     first = start("a", 4)

@@ -216,6 +216,7 @@ def test_so_does_tp2_pp8_over_four_nodes(stage):
     deep_pipeline(stage, "deeper", "tp2-pp8", per_node=4)
 
 
+@pytest.mark.frameworks
 def test_on_one_rank_with_bad_input(machine):
     pytest_there = [
         sys.executable,

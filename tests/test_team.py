@@ -132,6 +132,7 @@ def test_a_team_mate_watches_stops_and_resumes_a_run(site, kind, umask):
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_on_bare_metal_a_team_mate_gets_no_token_and_no_seat_but_resumes_a_killed_job(site):
     settings = ("agent.address=127.0.0.1", "nodes.max=1", "rdzv.dead_after=3")
     first = start(site, ADA, 0o077, *settings)

@@ -80,6 +80,7 @@ def test_one_node_checks_its_devices_with_the_example_plugins_and_keeps_its_resu
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_hosts_meet_in_the_run_dir_and_a_device_or_a_missing_host_is_named(machine):
     hardware = BadHardware(machine.folder, b="wrong@1")
     env = hardware.env | {"BAD_HARDWARE_DEVICES": "2"}
@@ -98,6 +99,7 @@ def test_hosts_meet_in_the_run_dir_and_a_device_or_a_missing_host_is_named(machi
 
 
 @pytest.mark.cluster
+@pytest.mark.further
 def test_under_srun_each_fault_is_pinned_on_its_node(cluster):
     done, hardware = srun_check(cluster, 5, {"n1": "slow", "n2": "throttled", "n5": "hang"}, TIMEOUT)
     assert hardware.verdicts() == {"n1": "slow", "n2": "slow", "n3": "ok", "n4": "ok", "n5": "faulty"}, done.stdout

@@ -48,6 +48,7 @@ def test_killed_workers_resume_from_memory_and_a_new_job_from_the_commit(undistu
     assert second.weights == undisturbed
 
 
+@pytest.mark.further
 def test_nodes_coordinate_through_s3_alone(undisturbed, cluster, cluster_bucket, cluster_s3_server):
     folder = cluster.folder()
     plan = [{"rank": 5, "step": 7, "when": "copy"}]
@@ -86,6 +87,7 @@ def test_odd_paths_and_arguments_arrive_intact(cluster):
         assert worker["env"]["ODD"] == "a, b=${c}"
 
 
+@pytest.mark.further
 def test_long_lines_of_several_nodes_reach_the_output_whole(cluster):
     folder = cluster.folder()
     (script := folder / "long.py").write_text(
@@ -100,6 +102,7 @@ def test_long_lines_of_several_nodes_reach_the_output_whole(cluster):
     assert lines == {"0": 200, "1": 200, "2": 200}
 
 
+@pytest.mark.further
 def test_without_a_script_it_runs_the_example_and_scancel_commits(cluster):
     folder = cluster.folder()
     job = cluster.sbatch(folder, "-N2", "worker.per_node=1", run_dir="")

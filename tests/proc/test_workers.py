@@ -114,6 +114,7 @@ def test_a_worker_may_tidy_up_after_its_own_error_but_not_after_an_echo(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.further
 def test_a_worker_forked_ahead_is_like_any_other_unless_it_was_signalled_or_killed(parent, tmp_path):
     warm, script = parent(warm=True), write(tmp_path, "facts.py", FACTS)
     expected = warm.result(script)

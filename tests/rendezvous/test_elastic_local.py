@@ -19,6 +19,7 @@ def steps_done(run):
     return [int(step) for step in run.find(r"step (\d+) loss")]
 
 
+@pytest.mark.further
 def test_resizing_by_hand_loses_no_work(machine):
     run = Endless(machine, machine.run_dir, machine.folder, "--dropout=0")
     job = run.start_here("nodes.local=4", "nodes.max=3", "nodes.min=2", "worker.max_restarts=0")
@@ -204,6 +205,7 @@ def test_records_of_earlier_launches_are_pruned(machine):
     job.wait()
 
 
+@pytest.mark.further
 def test_a_job_that_is_signalled_while_run_dir_is_away_still_commits_even_if_that_outlasts_its_grace(machine):
     run = Endless(machine, machine.run_dir, machine.folder)
     slow = {"PYTHONPATH": f"{ROOT}:{SCRIPTS / 'slow_storage'}", "SLOW_STORAGE_S": "4"}

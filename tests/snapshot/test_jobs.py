@@ -21,7 +21,7 @@ TWO_BY_TWO = ["nodes.local=2", "worker.per_node=2"]
         pytest.param("only-rank-0-has-state", "0", marks=pytest.mark.further),
         pytest.param("only-rank-0-calls", "0123", marks=pytest.mark.further),
         ("all-load-but-rank-0-saves", "0123"),
-        ("half-have-none", "02"),
+        pytest.param("half-have-none", "02", marks=pytest.mark.further),
         pytest.param("different-keys", "0123", marks=pytest.mark.further),
     ],
 )
@@ -56,6 +56,7 @@ def slow_storage(seconds):
     return {"PYTHONPATH": f"{SCRIPTS / 'slow_storage'}:{ROOT}", "SLOW_STORAGE_S": str(seconds)}
 
 
+@pytest.mark.further
 def test_with_storage_ten_times_slower_than_a_step_every_persist_holds_exactly_its_step(machine):
     job = machine.run(
         *TWO_BY_TWO, "ckpt.keep=99", "--", SCRIPTS / "counter.py", "24", "0.05", "3", env=slow_storage(0.5)
@@ -71,6 +72,7 @@ def test_with_storage_ten_times_slower_than_a_step_every_persist_holds_exactly_i
         assert commit["bytes"] < 1.1 * sum(tensor.nbytes for tensor in state.values()), "replicas are written once"
 
 
+@pytest.mark.further
 def test_a_persist_that_cannot_wait_is_given_up_loudly(machine):
     job = machine.run(
         "ckpt.max_wait=0.1", "ckpt.keep=99", "--", SCRIPTS / "counter.py", "3", "0", "1", env=slow_storage(2)
@@ -190,6 +192,7 @@ def on_tmpfs(machine, folder, size, *words):
     return machine.start("unshare", "-rm", "sh", "-c", mount, folder, *SLURMFLASH, "run", *settings, *words)
 
 
+@pytest.mark.further
 def test_with_little_shared_memory_it_says_so_and_goes_on(machine):
     script = ["--", SCRIPTS / "counter.py", "8", "0", "2", "after:SealSlot"]
     job = on_tmpfs(machine, machine.shm, "6m", *TWO_BY_TWO, *script).wait()
@@ -223,6 +226,7 @@ def test_under_torchrun_it_resumes_from_memory_exactly(machine):
     until(lambda: not list(machine.shm.iterdir()), "the saver to clear up")
 
 
+@pytest.mark.further
 def test_under_plain_python_it_resumes_from_the_commit(machine):
     machine.start(sys.executable, *small_example(machine.folder, 3)).wait()
     job = machine.start(sys.executable, *small_example(machine.folder, 5)).wait()

@@ -138,6 +138,7 @@ def test_sharded_and_compiled_steps_are_metered(tmp_path, kind):
     assert all(0 < own <= whole for own, whole in reading["times"])
 
 
+@pytest.mark.further
 def test_an_init_from_that_never_returns_is_a_hang(machine):
     (script := machine.folder / "stuck.py").write_text(
         "import time, torch, slurmflash\n"
