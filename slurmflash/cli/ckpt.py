@@ -54,7 +54,7 @@ def open_checkpoints(text: str) -> "Store":
     """A checkpoint folder, or the one to which a run has last committed, which may be a framework's."""
     from slurmflash.store import open_store
 
-    store = open_folder("CKPT_DIR", text)
+    store = open_folder("CKPT_DIR", text, request_timeout=60)
     if "run.json" in (names := store.list()) and ".attempts" not in names:
         from slurmflash.launcher.kept_settings import newest
         from slurmflash.report.reading import Reader

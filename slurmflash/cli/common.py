@@ -72,14 +72,14 @@ def load_settings(arguments: argparse.Namespace, words: Sequence[str], default_n
     raise SystemExit(0)
 
 
-def open_folder(what: str, text: str) -> "Store":
+def open_folder(what: str, text: str, request_timeout: float = 10) -> "Store":
     from slurmflash.config.values import location
     from slurmflash.store import is_url, open_store
 
     url = location(what, text)
     if not is_url(url) and not os.path.isdir(url):
         raise UsageError(f"there is no folder {url}")
-    return open_store(url, retry_for=5, request_timeout=10 if what == "RUN_DIR" else 60)
+    return open_store(url, retry_for=5, request_timeout=request_timeout)
 
 
 def settings_table() -> list[tuple[str, str, str]]:

@@ -21,8 +21,9 @@ from slurmflash.config.references import has_reference, masked
 from slurmflash.config.schema import Config
 from slurmflash.config.values import KEYS
 from slurmflash.errors import DamagedError
+from slurmflash.rendezvous.control import some_heartbeats
 from slurmflash.rendezvous.driver import newest_state
-from slurmflash.rendezvous.records import BEATS, Launch, Phase, State
+from slurmflash.rendezvous.records import Launch, Phase, State
 from slurmflash.store import Store, open_store
 from slurmflash.store.records import Record, decode, printable
 
@@ -89,10 +90,9 @@ def _with(config: Config, changed: dict[str, Any], warn: Callable[[str], None]) 
 
 
 def _lives(store: Store, state: State) -> bool:
-    agents = [*state.members[:3], *state.spares[:1], *filter(None, [state.by])]
     deadline, first = time.monotonic() + state.policy.dead_after, None
     while time.monotonic() < deadline:
-        beats = [store.get(f"{BEATS}/{agent.id}") for agent in agents]
+        beats = some_heartbeats(store, state)
         if beats != (first := first or beats):
             return True
         time.sleep(state.policy.tick / 2)

@@ -67,6 +67,12 @@ def request(store: Store, change: Callable[[State, set[str]], State]) -> State:
         ) from None
 
 
+def some_heartbeats(store: Store, state: State) -> list[bytes | None]:
+    """The counters of a few of a job's agents. They change for as long as it lives."""
+    agents = [*state.members[:3], *state.spares[:1], *filter(None, [state.by])]
+    return [store.get(f"{BEATS}/{agent.id}") for agent in agents]
+
+
 def await_effect(store: Store, asked: State) -> State:
     """Waits for as long as the job's agents are alive; their own deadlines bound that."""
     heard, beats = time.monotonic(), None
@@ -76,8 +82,7 @@ def await_effect(store: Store, asked: State) -> State:
             return state
         if state.update is Update.FAILED and not state.outcome:
             return state
-        agents = [*state.members[:3], *state.spares[:1], *filter(None, [state.by])]
-        if beats != (beats := [store.get(f"{BEATS}/{agent.id}") for agent in agents]):
+        if beats != (beats := some_heartbeats(store, state)):
             heard = time.monotonic()
         elif time.monotonic() - heard > 2 * state.policy.dead_after:
             raise SlurmflashError(f"no agent has answered for {2 * state.policy.dead_after:g} s; the job is dead")
