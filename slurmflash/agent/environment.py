@@ -115,6 +115,7 @@ def for_workers(job: Job, state: State, me: Member, run: RunIdentity, server_soc
         "SLURMFLASH_ATTEMPT": state.attempt,
         "SLURMFLASH_NODE": me.name,
         "SLURMFLASH_GENERATION": state.generation,
+        "SLURMFLASH_CAUSE": state.cause.kind,
         "SLURMFLASH_SOCKET": server_socket,
         "SLURMFLASH_CKPT": msgspec.json.encode(job.config.ckpt).decode(),
     }

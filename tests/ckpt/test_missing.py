@@ -85,6 +85,18 @@ def test_the_first_save_names_what_is_missing(node, case):
     assert [sorted(text.split("; ")) for text in said] == ([expected] if expected else [])
 
 
+@pytest.mark.parametrize(("cause", "warnings"), [("failure", 1), ("resize", 2)])
+def test_a_resume_looks_again_only_where_the_code_may_be_new(node, monkeypatch, cause, warnings):
+    parts = trained()
+    state = {"model": parts["model"]}
+    for step in (1, 2):
+        with node.open() as ckpt:
+            ckpt.load(state)
+            ckpt.save(step, state)
+        monkeypatch.setenv("SLURMFLASH_CAUSE", cause)
+    assert len(node.said("warning")) == warnings
+
+
 def test_a_second_folder_for_the_weights_alone_raises_no_alarm(node, tmp_path):
     state = trained()
     with node.open() as ckpt, Checkpointer(tmp_path / "best") as best:
