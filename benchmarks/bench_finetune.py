@@ -20,8 +20,8 @@ import psutil
 from common import SLURMFLASH
 from scripts import EXAMPLES, Script, new_folder, same_weights, under_slurmflash
 
-KILL_EVERY_S, KILLS, TURNS_PER_KILL = 15, 3, 15
-TURN_S = KILL_EVERY_S / TURNS_PER_KILL  # longer than a restart
+KILL_EVERY_S, KILLS = 15, 6
+TURN_S, KILL_TURN_S = 0.25, 1  # the turn that begins with a kill is longer than a restart
 WARM_UP = 20  # steps
 
 
@@ -51,12 +51,12 @@ class Turns:
     def rate(self) -> float:
         return (self._step() - self._first) / self.seconds
 
-    def take(self, kill: bool = False) -> None:
+    def take(self, seconds: float, kill: bool = False) -> None:
         victims, began = self.job.workers()[-1:] if kill else [], time.monotonic()
         self.resume()
         for worker in victims:
             worker.kill()
-        time.sleep(TURN_S)
+        time.sleep(seconds)
         self.seconds += self._suspend() - began
 
     def resume(self) -> None:
@@ -97,15 +97,16 @@ def measure(folder: Path) -> Iterator[str]:
     with contextlib.ExitStack() as jobs:
         killed = _warmed_up(jobs.enter_context(under_slurmflash(new_folder(folder), [*words, "--steps=1000000"])))
         step_s = statistics.median(after[1] - before[1] for before, after in itertools.pairwise(killed.job.steps))
-        words.append(f"--steps={len(killed.job.steps) + int(1.3 * KILLS * KILL_EVERY_S / step_s)}")
+        words.append(f"--steps={len(killed.job.steps) + int(1.25 * KILLS * KILL_EVERY_S / step_s)}")
         calm = _warmed_up(jobs.enter_context(under_slurmflash(new_folder(folder), words)))
         no_standbys = under_slurmflash(new_folder(folder), words, "worker.standby_memory=0")
         bare, before = _warmed_up(jobs.enter_context(no_standbys), standbys=False), _standby_seconds(calm.job)
 
-        for turn in range(KILLS * TURNS_PER_KILL):
-            killed.take(kill=turn % TURNS_PER_KILL == TURNS_PER_KILL // 2)
-            for other in (calm, bare) if turn % 2 else (bare, calm):
-                other.take()
+        kills, orders = 0, itertools.cycle(itertools.permutations((killed, calm, bare)))
+        while killed.seconds < KILLS * KILL_EVERY_S:
+            kills += (due := killed.seconds >= (kills + 0.5) * KILL_EVERY_S)
+            for turns in next(orders):
+                turns.take(KILL_TURN_S if due else TURN_S, kill=due and turns is killed)
         with_kills, undisturbed, without = killed.rate, calm.rate, bare.rate
         used, restarts = _standby_seconds(calm.job) - before, killed.job.find(r"restart took (\S+) s")
         if len(restarts) != KILLS:
