@@ -105,6 +105,10 @@ class Link:
 def connect(settings: Ckpt, rank: int, world_size: int, savers: tuple[int, ...], beside: Link | None) -> Link:
     """`beside` is the link of a Checkpointer that has the same folder open in this process."""
     if path := agent_socket():
+        # If shared memory has just been deleted, the agent is about to make it again. Else the call says what is wrong.
+        deadline = time.monotonic() + messages.REPAIR_S + 1
+        while not os.path.exists(path) and time.monotonic() < deadline:
+            time.sleep(0.05)
         return Link.over(client_for(path), path, int(os.environ["SLURMFLASH_GENERATION"]), None)
     if beside and beside.attach:
         return Link.over(beside.attach(), beside.socket, beside.generation, beside.attach)

@@ -20,6 +20,7 @@ from slurmflash.store import Store
 
 T = TypeVar("T")
 _PING_S = 0.5
+_QUICK_S = 0.002
 _PROPOSALS = 20
 _PARALLEL, _MOST_IDLE = 16, 4  # threads
 _LOOK, _WHO = b"look", b"who?"
@@ -106,29 +107,43 @@ class Executor:
         return None
 
     def _try(self, calls: Sequence[Call], patience: float | None) -> list[Any]:
-        """A call that hangs holds up neither later calls nor the exit."""
+        """A call that hangs holds up neither later calls nor the exit.
+
+        Switching threads costs more than a quick request. So one thread makes them all, and others join it only if
+        it is slow.
+        """
         unstarted = deque(enumerate(calls))
-        ended: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
+        ended: dict[int, Any] = {}
+        last_end = time.monotonic()
+        all_ended = threading.Event()
 
         def work() -> None:
+            nonlocal last_end
             with contextlib.suppress(IndexError):  # none is left
                 while True:
                     index, call = unstarted.popleft()
                     try:
-                        ended.put((index, self._answer(call)))
+                        ended[index] = self._answer(call)
                     except Exception as error:  # noqa: BLE001 (the caller raises it)
-                        ended.put((index, error))
+                        ended[index] = error
+                    last_end = time.monotonic()
+                    if len(ended) == len(calls):
+                        all_ended.set()
 
-        for _ in calls[:_PARALLEL]:
-            _in_background(work)
-        results: list[Any] = [StoreError("no answer in time")] * len(calls)
-        with contextlib.suppress(queue.Empty):
-            for _ in calls:
-                index, result = ended.get(timeout=patience)
-                if isinstance(result, Exception) and not isinstance(result, StoreError):
-                    raise result
-                results[index] = result
+        _in_background(work)
+        if len(calls) > 1 and not all_ended.wait(_QUICK_S):
+            for _ in range(min(len(unstarted), _PARALLEL - 1)):
+                _in_background(work)
+        if patience is None:
+            all_ended.wait()
+        else:
+            while (left := last_end + patience - time.monotonic()) > 0 and not all_ended.wait(left):
+                pass
         unstarted.clear()
+        results = [ended.get(index, StoreError("no answer in time")) for index in range(len(calls))]
+        for result in results:
+            if isinstance(result, Exception) and not isinstance(result, StoreError):
+                raise result
         return results
 
 

@@ -49,6 +49,7 @@ class HangWatcher:
         return verdict[0] if verdict and verdict[1] == self._beats() else None
 
     def run(self) -> None:
+        unprepared = self._judges
         while True:
             began = time.monotonic()
             if self._context.ended.wait(self._tick):
@@ -59,6 +60,9 @@ class HangWatcher:
                 if time.monotonic() - began > self._tick + _STALL_S:
                     self._forget()
                 self._round(token)
+                if unprepared:
+                    survey.prepare(self._store)
+                    unprepared = False
             except (StoreError, NewerFormatError):
                 self._forget()
 

@@ -1,6 +1,7 @@
 """The agent's view of one worker: its board, whether it is stopped, and its stacks. None of it needs ptrace."""
 
 import contextlib
+import functools
 import json
 import math
 import mmap
@@ -57,7 +58,8 @@ class WorkerProbe:
     def glance(self) -> Rank:
         """Call it every tick: quiet time runs from the first glance that saw the worker as it is now."""
         reading = self.read()
-        seen = (reading.beats, self._condition(reading.pid))
+        moves = self._seen[1] == "running" and 0 < self._seen[0] < reading.beats and self._child.status is None
+        seen = (reading.beats, "running" if moves else self._condition(reading.pid))
         if seen != self._seen:
             self._seen = seen
             self.forget()
@@ -142,9 +144,12 @@ class WorkerProbe:
         return {block.split(" (")[0]: _DUMPED_FRAME.findall(block)[::-1] for block in reversed(blocks)}
 
 
+_process = functools.lru_cache(psutil.Process)  # making one reads /proc too; `status` does not mind a reused pid
+
+
 def _status(pid: int) -> str:
     try:
-        return str(psutil.Process(pid).status())
+        return str(_process(pid).status())
     except psutil.Error:
         return ""
 

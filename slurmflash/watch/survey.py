@@ -21,6 +21,11 @@ class Survey:
     silent: list[str]  # nodes that have not answered
 
 
+def prepare(store: Store) -> None:
+    """Makes the file that all nodes poll, since a folder takes several requests to be sure that one is missing."""
+    store.create(ASK, b"\n")
+
+
 def ask(store: Store, generation: int) -> str:
     store.stamp(ASK, b"%012d %s\n" % (generation, (token := secrets.token_hex(8)).encode()))
     return token

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import threading
+from types import SimpleNamespace
 
 import pytest
 from harness import ROOT, until
@@ -17,7 +19,7 @@ from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.driver import Executor, newest_state
 from slurmflash.rendezvous.log import StateLog
 from slurmflash.rendezvous.records import Cause, Exclusion, Join, Launch, Member, Phase, Policy, State, log_key
-from slurmflash.rendezvous.requests import Call, Clock
+from slurmflash.rendezvous.requests import Call, Clock, Try
 from slurmflash.store import open_store
 from slurmflash.store.records import decode, encode
 
@@ -178,3 +180,15 @@ def test_a_state_that_gives_no_kind_for_a_barred_node_still_opens():
     state = control.scale(decode(State, stored, "a record"), {"a", "b", "c"}, None, ["b"], [])
     assert state.barred_as(Exclusion.FAULTY) == {"a": "faulty: ECC"}
     assert state.barred_as(Exclusion.DRAINED) == {"b": "drained by hand"}
+
+
+def test_a_request_that_hangs_holds_up_none_of_those_behind_it():
+    released = threading.Event()
+    store = SimpleNamespace(get=lambda key: released.wait(30) if key == "hangs" else key)
+
+    def steps():
+        return (yield Try([Call("get", key) for key in ("hangs", "a", "b")], patience=1))
+
+    late, *others = Executor(store, print).run(steps())
+    released.set()
+    assert isinstance(late, StoreError) and others == ["a", "b"]

@@ -104,6 +104,14 @@ def test_saves_persists_and_restarts_go_on_after_shared_memory_is_deleted(node, 
     assert "RemoveIPC" in node.said("warning")[0] and node.resume() == 12
 
 
+def test_a_worker_that_connects_just_after_shared_memory_was_deleted_waits_for_the_repair(node):
+    shutil.rmtree(node._home.path)
+    threading.Timer(0.3, node.server.repair).start()
+    with node.open() as ckpt:
+        ckpt.save(1, numbered(1))
+    assert "RemoveIPC" in node.said("warning")[0] and node.resume() == 1
+
+
 @pytest.fixture
 def spilled(monkeypatch):
     """Shared memory has no room, so all slots lie in the checkpoint folder."""

@@ -246,7 +246,8 @@ def test_no_hang_is_declared_while_parked_or_with_the_store_away(tmp_path):
         ticks(20)
         context.state, context.store.away = SimpleNamespace(phase=Phase.PAUSING, generation=1), False
         ticks(20)
-        assert not watcher.stop_request and not said and set(context.store.made) == {"get"}
+        assert not watcher.stop_request and not said and set(context.store.made) == {"get", "create"}
+        assert context.store.made.count("create") == 1  # of the file that it polls
         context.state = running
         assert "hang: no progress" in until(lambda: watcher.stop_request, "the verdict").cause.text
         with open(tmp_path / "board", "r+b") as board:  # the worker moves on after all

@@ -5,6 +5,7 @@ Workers never touch the store. A node reads when it takes a group rank up, and w
 
 import contextlib
 import math
+import os
 import queue
 import shutil
 import threading
@@ -14,12 +15,12 @@ from pathlib import Path
 from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.agent.plugins import Plugin
+from slurmflash.agent.worker_group import WorkerGroup
 from slurmflash.compile_cache import FETCHED, FETCHING, KEPT, MADE, VARIABLE, storage
 from slurmflash.errors import SlurmflashError
 from slurmflash.proc import ATTACH
 from slurmflash.rendezvous.records import State
 
-_POLL_S = 1
 _CLOSE_S = 10
 
 
@@ -29,7 +30,7 @@ class CompileCache(Plugin):
         self._attach = {} if job.command.kind == "program" else {ATTACH: "slurmflash.watch.worker"}
         self._folder = node.home.path / "compile"
         self._rank: int | None = None  # the group rank that it last took up
-        self._work: queue.SimpleQueue[tuple[int, bool] | None] = queue.SimpleQueue()
+        self._work: queue.SimpleQueue[tuple[int, bool] | None] = queue.SimpleQueue()  # None: only store
         self._closing = threading.Event()
         shutil.rmtree(self._folder, ignore_errors=True)  # an earlier agent's
         self._thread = threading.Thread(target=self._run, name="compile cache", daemon=True)
@@ -45,6 +46,11 @@ class CompileCache(Plugin):
             self._work.put((rank, rank == 0 and not state.former_members))
         return {VARIABLE: str(self._path(local_rank, "")), **self._attach}
 
+    def poll(self, state: State, group: WorkerGroup | None) -> None:
+        with contextlib.suppress(OSError):
+            if self._work.empty() and any(name.endswith(MADE) for name in os.listdir(self._folder)):
+                self._work.put(None)
+
     def close(self, state: State | None) -> None:
         self._closing.set()
         self._work.put(None)
@@ -56,10 +62,8 @@ class CompileCache(Plugin):
     def _run(self) -> None:
         rank = None
         while True:
-            with contextlib.suppress(queue.Empty):
-                work = self._work.get(timeout=_POLL_S)
-                if work:
-                    self._fetch(rank := work[0], prune=work[1])
+            if work := self._work.get():
+                self._fetch(rank := work[0], prune=work[1])
             last = self._closing.is_set()
             if rank is not None:
                 with self._warning("kept for other nodes and jobs"):

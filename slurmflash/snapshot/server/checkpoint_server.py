@@ -23,13 +23,12 @@ from slurmflash.snapshot.memory.home import Home, digest
 from slurmflash.snapshot.memory.pool import SETTINGS, Pool
 from slurmflash.snapshot.server.cache import LocalCache
 from slurmflash.snapshot.server.client_session import ClientSession
+from slurmflash.snapshot.server.messages import REPAIR_S
 from slurmflash.snapshot.server.peer_service import PeerService
 from slurmflash.snapshot.server.peers import Peers
 from slurmflash.snapshot.server.storage_service import StorageService
 from slurmflash.snapshot.server.worker_service import WorkerService
 from slurmflash.store import Store, open_store
-
-_WATCH_S = 1
 
 
 class CheckpointServer:
@@ -193,7 +192,7 @@ class CheckpointServer:
 
     def _watch(self) -> None:
         while self._worker_port:
-            time.sleep(_WATCH_S)
+            time.sleep(REPAIR_S)
             self.repair()
 
     def _listen(self) -> None:

@@ -10,6 +10,8 @@ from slurmflash.snapshot.coordinator.messages import OpenSession
 from slurmflash.snapshot.format.model import File, Peer, Place, Rewind, Seal, SessionStatus, SnapshotId, Source, World
 from slurmflash.snapshot.server.sharing import Shares
 
+REPAIR_S = 4  # an idle server makes its socket again within this time, if that has been deleted
+
 
 class Opened(Struct, frozen=True):
     status: SessionStatus
