@@ -306,7 +306,7 @@ class Checkpointer:
             self.resumed = Resumed.by(reader)
             self._skip_batches(state, self.resumed.skip)
             origin = self.resumed.source
-            # The workers before the fault have looked. It would slow the restart, and copy all pages of a fork.
+            # The workers before the fault have looked, and it would slow the restart.
             self._checks_state &= os.environ.get("SLURMFLASH_CAUSE") not in ("failure", "lost")
             return self.resumed.step
         finally:

@@ -7,7 +7,7 @@ so a key that such an object would have put in the state counts for it. In doubt
 import gc
 import sys
 from collections.abc import Iterator, Mapping
-from itertools import chain, compress
+from itertools import chain
 from typing import Any
 
 import torch
@@ -31,11 +31,15 @@ def missing(state: Mapping[Any, Any], walk: Walk) -> list[str]:
 
 def _find(state: Mapping[Any, Any], walk: Walk) -> list[str]:
     loaders = tuple(getattr(sys.modules[module], name) for module, name in _LOADERS.items() if module in sys.modules)
-    alive = _instances(Optimizer, LRScheduler, torch.amp.GradScaler, *loaders)
     text = repr(walk.tree)
     modules, optimizers = dict(find(state, nn.Module)), dict(find(state, Optimizer))
     owners = {id(parameter): path for path, module in modules.items() for parameter in module.parameters()}
     stepped = {id(parameter): path for path, optimizer in optimizers.items() for parameter in _parameters(optimizer)}
+    schedulers = [scheduler for _, scheduler in find(state, LRScheduler)]
+    scheduled = {id(p) for scheduler in schedulers for p in _parameters(getattr(scheduler, "optimizer", None))}
+    # Each class makes the search longer, so those that cannot be missing are left out.
+    possible = {Optimizer: owners.keys() - stepped.keys(), LRScheduler: stepped.keys() - scheduled}
+    alive = _instances(*filter(possible.get, possible), torch.amp.GradScaler, *loaders)
     found = [*_loose_parameters(optimizers, modules, owners, walk)]
 
     if text.count("'param_groups") <= len(optimizers):
@@ -44,9 +48,7 @@ def _find(state: Mapping[Any, Any], walk: Walk) -> list[str]:
             if ids.isdisjoint(stepped) and (paths := sorted(owners[each] for each in ids & owners.keys())):
                 found.append(f"the {type(optimizer).__name__} that steps {paths[0]!r}")
 
-    schedulers = [scheduler for _, scheduler in find(state, LRScheduler)]
     if text.count("last_epoch") <= sum(repr(scheduler.state_dict()).count("last_epoch") for scheduler in schedulers):
-        scheduled = {id(p) for scheduler in schedulers for p in _parameters(getattr(scheduler, "optimizer", None))}
         for scheduler in (each for each in alive if isinstance(each, LRScheduler)):
             ids = set(map(id, _parameters(getattr(scheduler, "optimizer", None))))
             if ids.isdisjoint(scheduled) and (paths := sorted(stepped[each] for each in ids & stepped.keys())):
@@ -75,7 +77,7 @@ def _loose_parameters(
 
 
 def _name(parameter: torch.Tensor) -> str:
-    for module in _instances(nn.Module):
+    for module in (each for each in gc.get_objects() if issubclass(type(each), nn.Module)):
         for name, own in vars(module).get("_parameters", {}).items():
             if own is parameter:
                 return f"{type(module).__name__}.{name} of shape {list(parameter.shape)}"
@@ -95,9 +97,12 @@ def _has_begun(loader: Any) -> bool:
 
 
 def _instances(*bases: type) -> list[Any]:
-    """By their types alone, as `isinstance` would wake lazy modules and dead proxies."""
+    """By their types alone, as `isinstance` would wake lazy modules and dead proxies.
+
+    Each instance refers to its class. Unlike `gc.get_objects`, that search writes to no page of a forked worker.
+    """
     kinds = [*bases]
     for kind in kinds:
         kinds += type.__subclasses__(kind)
-    everything = gc.get_objects()
-    return list(compress(everything, map(set(map(id, kinds)).__contains__, map(id, map(type, everything)))))
+    ids = set(map(id, kinds))
+    return [each for each in gc.get_referrers(*kinds) if id(type(each)) in ids]

@@ -15,6 +15,7 @@ from slurmflash.ckpt.state import composite, shards
 from slurmflash.ckpt.state.notes import Notes
 
 _Extent = tuple[int, int, bool]  # its first byte, its end, and whether it has all bytes between them
+_PLAIN = (torch.Tensor, nn.Parameter)
 
 
 class Aliases:
@@ -103,6 +104,8 @@ class Aliases:
 
 def has_data(value: Any) -> bool:
     """Whether it is a dense tensor with memory of its own."""
+    if type(value) in _PLAIN:  # a load asks this several times of each tensor
+        return value.layout is torch.strided and not (value.is_meta or value.is_nested) and value.numel() > 0
     if not isinstance(value, torch.Tensor) or nn.parameter.is_lazy(value) or value.layout != torch.strided:
         return False
     return not (value.is_meta or value.is_nested or composite.is_composite(shards.local(value))) and value.numel() > 0
