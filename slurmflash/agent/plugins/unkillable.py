@@ -4,9 +4,10 @@ from slurmflash.agent.job import Job
 from slurmflash.agent.node import Node
 from slurmflash.agent.plugins import Plugin
 from slurmflash.agent.worker_group import WorkerGroup
+from slurmflash.check.policy import removal
 from slurmflash.proc import descendants
 from slurmflash.rendezvous.core import StopRequest
-from slurmflash.rendezvous.records import Cause, State
+from slurmflash.rendezvous.records import State
 
 _PATIENCE_S = 50  # freeing much pinned memory takes a while
 
@@ -26,8 +27,7 @@ class Unkillable(Plugin):
         if not (stuck := ", ".join(self._stuck()[:3])):
             return None
         why = f"faulty: {stuck} cannot be killed, and may be stuck in a driver or a file system"
-        cause = Cause(kind="resize", text=f"{self._name} is {why}", nodes=(self._name,))
-        return StopRequest(generation=state.generation, cause=cause, now=True, barred={self._name: why})
+        return removal(state, f"{self._name} is {why}", {self._name: why})
 
     def _stuck(self) -> list[str]:
         return list(filter(None, map(descendants.describe, self._group.survivors()))) if self._group else []
