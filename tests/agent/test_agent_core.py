@@ -1,10 +1,9 @@
 """The agent's state machine in the simulator: each of its deadlines, and whole jobs over all three cores."""
 
-from collections import Counter
-
 import pytest
 from simulation import schedules, whole_job
 from simulation.planting import plant
+from simulation.seeds import count_fired
 from simulation.world import Violation, World
 
 from slurmflash.agent.core import AgentCore
@@ -105,13 +104,7 @@ def test_a_plugin_may_hold_the_start_back():
 
 @pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)], ids=str)
 def test_whole_jobs_keep_the_promises_of_all_three_cores(seeds):
-    fired = Counter()
-    for seed in seeds:
-        try:
-            fired += whole_job.run(seed).fired
-        except Exception as error:
-            error.add_note(f"its whole history: cd tests && python -m simulation.whole_job {seed}")
-            raise
+    fired = count_fired(whole_job, seeds)
     for happening in [*whole_job.WholeJob.faults, "commit", "flushed", "from memory", "mirrored", "lose"]:
         assert fired[happening] > len(seeds) // 40, happening
     assert fired["recovered"] > len(seeds) / 2

@@ -1,30 +1,19 @@
 """The decision code under a simulated store and clock; see tests/simulation."""
 
 import difflib
-from collections import Counter
 from pathlib import Path
 
 import pytest
 from simulation import flaky, schedules, script
 from simulation.planting import plant
 from simulation.scale import Fleet
+from simulation.seeds import count_fired
 from simulation.world import Violation, World
 
 from slurmflash.rendezvous import admission, core, liveness, log, rules
 from slurmflash.rendezvous.records import Phase, Policy
 
 SCENARIOS = sorted(Path(script.__file__).with_name("scenarios").glob("*.txt"))
-
-
-def run_all(seeds):
-    fired = Counter()
-    for seed in seeds:
-        try:
-            fired += schedules.run(seed).fired
-        except Exception as error:
-            error.add_note(f"the whole history: cd tests && python -m simulation.schedules {seed}")
-            raise
-    return fired
 
 
 @pytest.mark.parametrize(
@@ -37,7 +26,7 @@ def run_all(seeds):
     ids=str,
 )
 def test_schedules_of_faults_keep_every_rule(seeds):
-    fired = run_all(seeds)
+    fired = count_fired(schedules, seeds)
     for fault in [*schedules.FAULTS, *schedules.NOISE, "request in an outage", "request granted", "commit"]:
         assert fired[fault] > len(seeds) / 20, fault
     assert fired["waited for an edit"] > len(seeds) / 40

@@ -1,12 +1,12 @@
 """The checkpoint coordinator under a simulated network, store and clock; see tests/simulation/checkpoints."""
 
 import difflib
-from collections import Counter
 from pathlib import Path
 
 import pytest
 from simulation.checkpoints import schedules, script
 from simulation.planting import plant
+from simulation.seeds import count_fired
 from simulation.world import Violation
 
 from slurmflash.snapshot.coordinator import flush, guard, persister, restore, session
@@ -20,9 +20,7 @@ SEEDS = [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)]
 
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_schedules_of_faults_keep_every_promise(seeds):
-    fired = Counter()
-    for seed in seeds:
-        fired += schedules.run(seed)[1].fired
+    fired = count_fired(schedules, seeds)
     for happening in [*schedules.FAULTS, *schedules.NOISE, "flush failed", "from memory", "from storage", "mirrored"]:
         assert fired[happening] > len(seeds) / 20, happening
     for event in ("replicas_differ", "guard: replay", "guard: hardware"):
