@@ -8,6 +8,7 @@ import contextlib
 import re
 import weakref
 import zlib
+from types import MethodType
 from typing import Any
 
 import torch
@@ -51,6 +52,22 @@ class DeviceClock(HostClock):
             return 0.0
 
 
+class TimedMethod:
+    """Takes the place of a method of one of torch's C++ classes. A Python subclass still gets the plain method.
+
+    pybind11 would take a wrapper for that subclass's override, and call it again from within itself.
+    """
+
+    def __init__(self, kind: type, name: str, stopwatch: Stopwatch) -> None:
+        self._kind, self._plain = kind, getattr(kind, name)
+        self._timed = stopwatch.timing(self._plain)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if instance is None:
+            return self._plain
+        return MethodType(self._timed if type(instance) is self._kind else self._plain, instance)
+
+
 class Meter:
     def __init__(self, board: Board) -> None:
         self.stopwatch = Stopwatch(board)
@@ -77,7 +94,7 @@ class Meter:
 
         type(stream).wait_event = wait_event  # type: ignore[method-assign,assignment]
         for name in filter(_COLLECTIVE.match, dir(dist.ProcessGroup) if dist.is_available() else ()):
-            setattr(dist.ProcessGroup, name, self.stopwatch.timing(getattr(dist.ProcessGroup, name)))
+            setattr(dist.ProcessGroup, name, TimedMethod(dist.ProcessGroup, name, self.stopwatch))
 
     def _survey(self, optimizer: torch.optim.Optimizer) -> None:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
@@ -116,6 +133,6 @@ def install(board: Board) -> None:
     # Unlike torch.compiler.disable, this does not import the compiler before an optimizer does.
     register_optimizer_step_post_hook(torch._disable_dynamo(lambda optimizer, *_: meter.stepped(optimizer)))
     if dist.is_available():
-        dist.Work.wait = meter.stopwatch.timing(dist.Work.wait)  # type: ignore[method-assign]
+        dist.Work.wait = TimedMethod(dist.Work, "wait", meter.stopwatch)  # type: ignore[method-assign,assignment]
         if broadcast := getattr(dist, "_broadcast_coalesced", None):  # of DDP's buffers, before each forward pass
             vars(dist)["_broadcast_coalesced"] = torch._disable_dynamo(meter.stopwatch.timing(broadcast))

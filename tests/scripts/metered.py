@@ -5,7 +5,10 @@ import io
 import json
 import os
 import sys
+from datetime import timedelta
 from pathlib import Path
+
+import pytest
 
 from slurmflash import progress
 from slurmflash.watch import worker
@@ -53,9 +56,27 @@ def on_a_device():
     meter.time_on(training)
 
 
+def in_subclasses():
+    """Their calls must reach torch's own methods, which complain that there is nothing behind them."""
+
+    class Group(dist.ProcessGroup):
+        def allreduce(self, *arguments):
+            return super().allreduce(*arguments)
+
+    class Work(dist.Work):
+        def wait(self, timeout):
+            return dist.Work.wait(self, timeout)
+
+    group, tensors, briefly = Group(0, 1), [torch.ones(1)], timedelta(milliseconds=1)
+    for call, argument in ((group.allreduce, tensors), (group.broadcast, tensors), (Work().wait, briefly)):
+        with pytest.raises(RuntimeError, match=r"No backend type|timed out"):
+            call(argument)
+
+
 training = Stream()
 if sys.argv[1] == "fsdp on a device":
     on_a_device()
+    in_subclasses()
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
 if sys.argv[1].startswith("fsdp"):
