@@ -56,13 +56,13 @@ class HangWatcher:
                 return
             try:
                 token = survey.asked(self._store, self._context.state.generation)
+                if unprepared:
+                    survey.prepare(self._store)
+                    unprepared = False
                 # Storage that was away, or a job that was suspended, has held up the workers as it did us.
                 if time.monotonic() - began > self._tick + _STALL_S:
                     self._forget()
                 self._round(token)
-                if unprepared:
-                    survey.prepare(self._store)
-                    unprepared = False
             except (StoreError, NewerFormatError):
                 self._forget()
 

@@ -6,13 +6,14 @@ import secrets
 import time
 from dataclasses import dataclass
 
-from slurmflash.errors import DamagedError
+from slurmflash.errors import DamagedError, StoreError
 from slurmflash.rendezvous.records import State
 from slurmflash.store import Store
 from slurmflash.store.records import decode, encode
 from slurmflash.watch.records import ANSWERS, ASK, Answer, Rank
 
 _POLL_S, _POLL_S_PER_NODE = 0.1, 0.002
+_REQUEST = b"%012d %s\n"  # of constant size, as it is overwritten in place
 
 
 @dataclass(frozen=True)
@@ -23,11 +24,12 @@ class Survey:
 
 def prepare(store: Store) -> None:
     """Makes the file that all nodes poll, since a folder takes several requests to be sure that one is missing."""
-    store.create(ASK, b"\n")
+    with contextlib.suppress(StoreError):  # all works without it
+        store.create(ASK, _REQUEST % (0, b"-" * 16))
 
 
 def ask(store: Store, generation: int) -> str:
-    store.stamp(ASK, b"%012d %s\n" % (generation, (token := secrets.token_hex(8)).encode()))
+    store.stamp(ASK, _REQUEST % (generation, (token := secrets.token_hex(8)).encode()))
     return token
 
 

@@ -9,6 +9,7 @@ import sys
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from harness import until
@@ -25,7 +26,7 @@ from slurmflash.watch import diagnosis, survey, votes
 from slurmflash.watch.context import WatchContext
 from slurmflash.watch.hangs import HangWatcher
 from slurmflash.watch.probe import WorkerProbe
-from slurmflash.watch.records import PACE, Rank, StepPace, Vote
+from slurmflash.watch.records import ASK, PACE, Rank, StepPace, Vote
 from slurmflash.watch.stopwatch import HostClock, Stopwatch
 from slurmflash.watch.stragglers import StragglerWatcher
 
@@ -275,6 +276,27 @@ def test_a_hang_is_found_although_some_requests_to_the_store_time_out(tmp_path):
         assert "hang: no progress" in until(lambda: watcher.stop_request, "the verdict", 20).cause.text and timed_out
     finally:
         context.ended.set()
+
+
+def test_a_hang_is_found_although_the_polled_file_cannot_be_made_ahead(tmp_path):
+    context, _ = context_of(tmp_path, 1, probes=[stuck_probe(tmp_path)])
+    context.store.real.create = create = Mock(side_effect=StoreError("refused"))
+    watcher = HangWatcher(context, Hang(timeout=0.2))
+    threading.Thread(target=watcher.run, daemon=True).start()
+    try:
+        assert "hang: no progress" in until(lambda: watcher.stop_request, "the verdict", 20).cause.text
+        assert 0 < create.call_count <= 5  # the tries of one request
+    finally:
+        context.ended.set()
+
+
+def test_the_polled_file_keeps_its_size_and_making_it_late_loses_no_request(tmp_path):
+    survey.prepare(store := open_store(str(tmp_path)))
+    size = store.size(ASK)
+    assert survey.asked(store, 0) == ""
+    token = survey.ask(store, 1)
+    survey.prepare(store)
+    assert (survey.asked(store, 1), store.size(ASK)) == (token, size)
 
 
 def test_a_survey_names_silent_nodes_and_yields_to_a_newer_one(tmp_path):
