@@ -115,7 +115,7 @@ def for_workers(job: Job, state: State, me: Member, run: RunIdentity, server_soc
         "SLURMFLASH_ATTEMPT": state.attempt,
         "SLURMFLASH_NODE": me.name,
         "SLURMFLASH_GENERATION": state.generation,
-        "SLURMFLASH_CAUSE": state.cause.kind,
+        "SLURMFLASH_CAUSE": "update" if state.update else state.cause.kind,  # new code may follow a fault too
         "SLURMFLASH_SOCKET": server_socket,
         "SLURMFLASH_CKPT": msgspec.json.encode(job.config.ckpt).decode(),
     }

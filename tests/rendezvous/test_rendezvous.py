@@ -1,6 +1,7 @@
 """The rendezvous on a real folder: its stored format, and records that are damaged, foreign or newer."""
 
 import json
+import math
 import shutil
 import threading
 from types import SimpleNamespace
@@ -12,13 +13,15 @@ from msgspec.structs import replace
 
 from slurmflash import events
 from slurmflash.agent import identity
+from slurmflash.agent.environment import for_workers
 from slurmflash.agent.plugins import connectivity
+from slurmflash.config.load import load
 from slurmflash.errors import StoreError
 from slurmflash.rendezvous import control, rules
 from slurmflash.rendezvous.core import Local, Participant
 from slurmflash.rendezvous.driver import Executor, newest_state
 from slurmflash.rendezvous.log import StateLog
-from slurmflash.rendezvous.records import Cause, Exclusion, Join, Launch, Member, Phase, Policy, State, log_key
+from slurmflash.rendezvous.records import Cause, Exclusion, Failure, Join, Launch, Member, Phase, Policy, State, log_key
 from slurmflash.rendezvous.requests import Call, Clock, Try
 from slurmflash.store import open_store
 from slurmflash.store.records import decode, encode
@@ -192,3 +195,23 @@ def test_a_request_that_hangs_holds_up_none_of_those_behind_it():
     late, *others = Executor(store, print).run(steps())
     released.set()
     assert isinstance(late, StoreError) and others == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("hot_update", "lost", "told"),
+    [(False, False, "failure"), (False, True, "lost"), (True, False, "update"), (True, True, "update")],
+)
+def test_workers_are_told_of_a_fault_only_if_they_run_the_same_code(hot_update, lost, told):
+    def conclude(state, members, failure=None):
+        joins = {member.id: Join(member=member, failure=failure) for member in members}
+        return rules.conclude(state, rules.Responses(joins, (), (), math.inf, math.inf))
+
+    members = [Member(name=name, incarnation="1") for name in "ab"]
+    state = conclude(rules.begin(None, Launch(id="a"), Policy(least=1, most=2, edit_timeout=1)), members)
+    state = control.restart(state) if hot_update else state
+    failure = Failure(generation=state.generation, node="a", rank=0, time=0, summary="killed")
+    state = rules.regroup(state, rules.failed(failure))
+    state = conclude(state, members[:1] if lost else members, failure)
+    job = SimpleNamespace(config=load([]), policy=state.policy, command=SimpleNamespace(kind="script"))
+    (variables,) = for_workers(job, state, members[0], SimpleNamespace(id="run", created=0), "socket")
+    assert (state.attempt, variables["SLURMFLASH_CAUSE"]) == (1, told)
