@@ -51,6 +51,14 @@ def client_for(path: str) -> Client:
     return client
 
 
+def agent_client(path: str) -> Client:
+    """If shared memory has just been deleted, the agent is about to make it again. Else a call says what is wrong."""
+    deadline = time.monotonic() + messages.REPAIR_S + 1
+    while not os.path.exists(path) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return client_for(path)
+
+
 def agent_socket() -> str | None:
     return os.environ.get("SLURMFLASH_SOCKET")
 
@@ -105,11 +113,7 @@ class Link:
 def connect(settings: Ckpt, rank: int, world_size: int, savers: tuple[int, ...], beside: Link | None) -> Link:
     """`beside` is the link of a Checkpointer that has the same folder open in this process."""
     if path := agent_socket():
-        # If shared memory has just been deleted, the agent is about to make it again. Else the call says what is wrong.
-        deadline = time.monotonic() + messages.REPAIR_S + 1
-        while not os.path.exists(path) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        return Link.over(client_for(path), path, int(os.environ["SLURMFLASH_GENERATION"]), None)
+        return Link.over(agent_client(path), path, int(os.environ["SLURMFLASH_GENERATION"]), None)
     if beside and beside.attach:
         return Link.over(beside.attach(), beside.socket, beside.generation, beside.attach)
     generation = _connections[settings.dir]

@@ -9,7 +9,7 @@ from slurmflash.ckpt import link
 from slurmflash.snapshot.coordinator.messages import QUICK_S
 from slurmflash.snapshot.server import messages
 
-_client = cache(link.client_for)
+_client = cache(link.agent_client)
 
 
 def should_stop() -> bool:

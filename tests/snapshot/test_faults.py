@@ -12,7 +12,7 @@ from harness import until
 from harness.nodes import LocalNode, node, numbered, ranks  # noqa: F401
 from msgspec.structs import replace
 
-from slurmflash import Checkpointer, CheckpointError
+from slurmflash import Checkpointer, CheckpointError, should_stop
 from slurmflash.errors import SlurmflashError, Superseded
 from slurmflash.net import wire
 from slurmflash.net.client import Client
@@ -110,6 +110,12 @@ def test_a_worker_that_connects_just_after_shared_memory_was_deleted_waits_for_t
     with node.open() as ckpt:
         ckpt.save(1, numbered(1))
     assert "RemoveIPC" in node.said("warning")[0] and node.resume() == 1
+
+
+def test_a_first_should_stop_waits_for_the_repair_too(node):
+    shutil.rmtree(node._home.path)
+    threading.Timer(0.3, node.server.repair).start()
+    assert not should_stop() and node.server.asked
 
 
 @pytest.fixture
