@@ -1,11 +1,16 @@
 """Nodes that fail first again and again, and bugs that only look like them."""
 
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 from simulation.world import World
 
+from slurmflash.config.load import load
+from slurmflash.launcher.monitor import AllocationMonitor
 from slurmflash.rendezvous import control, offenders
-from slurmflash.rendezvous.records import Blame, Exclusion, Failure, FailureKind, Policy, Strike
+from slurmflash.rendezvous.records import Blame, Exclusion, Failure, FailureKind, Phase, Policy, Strike
+from slurmflash.slurm.allocation import Allocation
 
 
 class Job:
@@ -84,6 +89,19 @@ def test_a_fault_that_is_certain_outranks_the_vaguer_error_that_it_gave_a_peer_f
     job.world.failures += 1
     job.world.run(10)
     assert (job.members, list(job.out)) == ("n0 n2", ["n1"])
+
+
+def test_a_certain_fault_is_remembered_at_once_and_a_suspect_when_the_launch_ends(tmp_path):
+    (job := Job(nodes=5)).fail(0, times=3)
+    job.fail(1, blame=Blame.CERTAIN)
+    assert sorted(job.out) == ["n0", "n1"]
+    config = load([f"run.dir={tmp_path}/run", f"slurm.nodes_dir={tmp_path}/bad"])
+    allocation = Allocation.find({"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[0-4]"})
+    monitor = AllocationMonitor(SimpleNamespace(config=config), allocation, lambda *_, **__: None)
+    monitor.remember(job.world.head)
+    assert [(bad.node, bad.reason) for bad in monitor.memory.recall()] == [("n1", "device fault: killed by SIGSEGV")]
+    monitor.remember(replace(job.world.head, phase=Phase.CLOSED))
+    assert sorted(bad.node for bad in monitor.memory.recall()) == ["n0", "n1"]
 
 
 def strikes_of(nodes, hours=1):

@@ -1,6 +1,7 @@
 """The decisions about jobs with roles, and what is refused."""
 
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from harness import SCRIPTS
@@ -10,8 +11,10 @@ from msgspec.structs import replace
 
 from slurmflash.agent import messages
 from slurmflash.agent.core import AgentCore
+from slurmflash.agent.plugins import health
 from slurmflash.cli.main import main
 from slurmflash.config.load import load
+from slurmflash.devices.readings import GpuReading
 from slurmflash.errors import UsageError
 from slurmflash.integrations.tensorflow import launch
 from slurmflash.rendezvous import control, rules
@@ -40,6 +43,17 @@ def test_every_member_gets_processes_that_fit_and_each_role_is_spread(workers, p
     addresses = [(process.group_rank, process.port) for process in placed if process.port]
     assert len(set(addresses)) == 1 + ps + workers
     assert len({process.group_rank for process in placed if process.role.name == "ps"}) == min(ps, plan.nodes)
+
+
+@pytest.mark.parametrize(("roles", "gpus", "fatal"), [(PLAN, 2, []), (PLAN, 1, [True]), (None, 2, [True])])
+def test_processes_with_roles_may_share_gpus_but_lose_none(monkeypatch, roles, gpus, fatal):
+    monkeypatch.setattr(health, "count_gpus", lambda env: 2)
+    monkeypatch.setattr(health.sources, "GpuSource", source := Mock())
+    monkeypatch.setattr(health, "threading", Mock())
+    job = Mock(config=load([]), policy=Policy(least=2, most=2, roles=roles), one_host=True)
+    health.HealthWatch(job, Mock(me=Member(name="n0", incarnation="1", workers=4)))
+    signs = source.call_args.args[1].update([GpuReading(name=f"GPU {number}") for number in range(gpus)], 0)
+    assert [sign.fatal for sign in signs] == fatal
 
 
 class OneNode:
