@@ -10,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import threading
 
 import psutil
 import pytest
@@ -262,6 +263,18 @@ def test_a_package_with_a_thread_is_not_forked_and_a_killed_standby_is_replaced(
     until(lambda: rank.warnings, "the standby to be missed")
     assert rank.warnings[0].startswith("the standby of local rank 0 died: killed by SIGKILL")
     assert rank.run()[2] == "True"
+
+
+def test_a_second_fault_while_the_standby_still_imports_recovers(rank):
+    gate = rank.folder / "gate"
+    rank.install("gated", f"while os.path.exists({str(gate)!r}):\n    open({str(gate)!r} + '-reached', 'w').close()")
+    write(rank.script, "import gated\nprint('trains')")
+    rank.run()
+    gate.touch()
+    rank.standbys.fill(rank.standbys.job)
+    until(gate.with_name("gate-reached").exists, "the standby to be inside its import")
+    threading.Timer(0.3, gate.unlink).start()
+    assert not rank.events and rank.run()[2] == "trains" and not rank.warnings
 
 
 def test_a_change_that_comes_too_late_for_a_cold_start_is_warned_of_and_right_at_the_next(rank):
