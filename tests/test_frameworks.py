@@ -171,8 +171,8 @@ def test_a_stop_saves_to_remote_storage_and_the_next_job_goes_on(machine, name, 
     job.expect("step 7 loss")
     job.process.send_signal(signal.SIGTERM)
     last = int(job.wait(3).find(r"step (\d+) loss")[-1])
-    step = last - last % 5
-    assert [commit["step"] for commit in commits(url)] == [step]
+    (step,) = (commit["step"] for commit in commits(url))
+    assert step in (last // 5 * 5, (last - 1) // 5 * 5)  # the signal may come between a step's line and its save
     shown = {"deepspeed": "latest", "transformers": f"checkpoint-{step}/model.safetensors", "lightning": "last.ckpt"}
     assert open_store(url).size(shown.get(name, f"step_{step}/optimizer.bin"))
     more = [f"--steps={step + 3}", *(WARMUP if name == "transformers" else [])]
