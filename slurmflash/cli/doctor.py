@@ -10,9 +10,9 @@ from slurmflash.cli.common import Commands, add_settings, command, load_settings
 from slurmflash.errors import Status, UsageError
 
 _EXAMPLES = """
-slurmflash doctor run.dir=/shared/runs                   on a login node: storage and Slurm's settings
-srun -N4 slurmflash doctor run.dir=/shared/runs          also each node's memory, and the network between them
-srun -N4 slurmflash doctor --state 60G ckpt.dir=s3://b/c   whether that much fits, and is committed in time
+slurmflash doctor run.dir=/shared/runs                                 on a login node: storage and Slurm's settings
+srun -N4 --exclusive slurmflash doctor run.dir=/shared/runs            also each node's memory, and the network
+srun -N4 --exclusive slurmflash doctor --state 60G ckpt.dir=s3://b/c   whether that fits, and is committed in time
 """
 _MORE = """
 

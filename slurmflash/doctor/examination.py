@@ -135,7 +135,7 @@ class Examination:
         if len(results) > 1:
             found += findings.network(results)
         elif not absent:
-            remedy = "run `srun -N2 slurmflash doctor`, which also sees the nodes' own memory"
+            remedy = "run `srun -N2 --exclusive slurmflash doctor`, which also sees the nodes' own memory"
             found.append(Diagnosis("note", "network", "with one node, addresses and visibility were not tried", remedy))
         return self._with_slurm(found, min(result.write_rate for result in results.values()))
 

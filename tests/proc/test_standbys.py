@@ -10,7 +10,6 @@ import subprocess
 import sys
 import textwrap
 import threading
-import threading
 
 import psutil
 import pytest
