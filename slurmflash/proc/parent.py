@@ -23,7 +23,7 @@ import psutil
 from slurmflash.proc import LONGEST_MESSAGE, child, warm_worker, warmth
 from slurmflash.proc.child import FOR_WORKERS, retitle
 from slurmflash.proc.preload import preloaded
-from slurmflash.proc.signals import FOR_SCRIPTS, die_with_parent, on_script_signal
+from slurmflash.proc.signals import FOR_SCRIPTS, die_with_parent, not_ignored, on_script_signal
 
 _PR_SET_CHILD_SUBREAPER = 36
 _QUIET_S = 1  # by then the children have started, and have CPU to spare
@@ -210,7 +210,7 @@ class Parent:
 
     def _take_up(self, job: dict[str, Any], descriptors: list[int]) -> bool:
         child.take_up(job, descriptors)
-        for number in FOR_WORKERS:
+        for number in not_ignored(FOR_WORKERS):
             default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
             signal.signal(number, signal.SIG_IGN if job["kind"] == "store" else default)  # workers need it to the last
         if job["kind"] != "standby":
@@ -228,7 +228,7 @@ def _undisturbed(pid: int) -> bool:
 
 
 def main() -> None:
-    for number in FOR_WORKERS:
+    for number in not_ignored(FOR_WORKERS):
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which would discard one pending for a child
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)
     with socket.socket(fileno=int(sys.argv[1])) as inherited:

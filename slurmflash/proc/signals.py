@@ -2,7 +2,7 @@
 
 import ctypes
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 CRASHES = 5  # how often in a row an agent is started again, if it dies...
 HEALTHY_S = 60  # ...within this time of its start
@@ -16,12 +16,16 @@ def die_with_parent(number: int = signal.SIGTERM) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, int(number))
 
 
+def not_ignored(numbers: Iterable[int]) -> list[int]:
+    """A signal that the job was started to ignore, as by `nohup`, stays ignored. SIGTERM never does."""
+    return [number for number in numbers if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM]
+
+
 def on_stop(handler: Callable[[str], None]) -> None:
     """`handler` gets the name of a signal that asks this process to stop. Signals for scripts do not end it."""
     on_script_signal(lambda _: None)  # not SIG_IGN, which the programs that we start would inherit
-    for number in STOP:
-        if signal.getsignal(number) is not signal.SIG_IGN or number == signal.SIGTERM:  # nohup
-            signal.signal(number, lambda number, _: handler(signal.Signals(number).name))
+    for number in not_ignored(STOP):
+        signal.signal(number, lambda number, _: handler(signal.Signals(number).name))
 
 
 def on_script_signal(handler: Callable[[int], None]) -> None:

@@ -278,3 +278,14 @@ def test_a_script_that_refuses_its_arguments_is_not_restarted(machine, text, nod
     job = machine.run("worker.warm=false", "worker.max_restarts=1", f"nodes.local={nodes}", "--", script).wait(1)
     assert len(job.find(rf"attempt \d: {nodes} rank")) == starts
     assert "no such text" in job.console.partition("first error")[2]
+
+
+def test_under_nohup_a_worker_ignores_a_hangup_too(parent, tmp_path):
+    script = write(tmp_path, "hangup.py", "import os, signal\nos.kill(os.getpid(), signal.SIGHUP)")
+    statuses = []
+    for disposition in (signal.SIG_IGN, signal.SIG_DFL):
+        before = signal.signal(signal.SIGHUP, disposition)
+        started = parent(warm=False)
+        signal.signal(signal.SIGHUP, before)
+        statuses.append(started.run(script)[0].status)
+    assert statuses == [0, -signal.SIGHUP]
