@@ -131,7 +131,7 @@ class HangWatcher:
                 generation=state.generation,
                 node=odd[0].node if odd else "",
                 rank=odd[0].rank if odd else -1,
-                helper="" if odd else "the job",
+                helper="" if odd else "the attempt",
                 blame=Blame.POSSIBLE if len({rank.node for rank in odd}) == 1 else Blame.NONE,
                 time=time.time(),
                 summary=f"hang: {headline}",
