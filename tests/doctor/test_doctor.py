@@ -94,7 +94,7 @@ def test_an_s3_server_that_ignores_the_condition(monkeypatch, capsys):
 
 @pytest.mark.cluster
 @pytest.mark.further
-def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_is_not_shared(cluster):
+def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_is_not_shared(cluster, pytestconfig):
     folder = cluster.folder()
 
     def doctor(*words, tasks=3):
@@ -105,7 +105,7 @@ def test_under_srun_it_finds_a_small_shm_an_unreachable_node_and_a_folder_that_i
     status, output = doctor("rdzv.dead_after=100", tasks=4)
     assert status == 0 and output.endswith("0 problems, 0 warnings\n"), output
     assert "all 6 connections among 3 nodes worked" in output and "n[1-3]: another node's record" in output
-    assert "Slurm 22.05" in output and "KillWait 20" in output
+    assert f"Slurm {pytestconfig.getoption('--slurm')}" in output and "KillWait 20" in output
 
     size = cluster.control("exec", "n2", "df", "--output=size", "/dev/shm").split()[-1]
     routes = [["unreachable", cluster.host.rpartition(".")[0] + last] for last in (".101", ".102")]
