@@ -125,7 +125,8 @@ def test_the_manuals_settings_file_reads_the_same_from_windows(tmp_path, encodin
 
 def as_a_user(folder, commands, **env):
     (folder / "train.py").write_text(*blocks(DOCS / "quickstart.md", "python"))
-    env = os.environ | env | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    env = os.environ | env
+    env["PATH"] = f"{Path(sys.executable).parent}:{env['PATH']}"
     done = subprocess.run(["bash", "-exc", commands], cwd=folder, env=env, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

@@ -24,7 +24,7 @@ def pretrain(machine, mode, *args, ranks=1, settings=(), torchrun=False):
     if torchrun:
         command = [*scenes.torchrun("pretrain_megatron", ranks, restarts=1), *script]
         return machine.start(*command, env=ENV | scenes.torchrun_env(machine))
-    settings = [f"worker.per_node={ranks}", "worker.preload=[pretrain_megatron]", "worker.max_restarts=1", *settings]
+    settings = [f"worker.per_node={ranks}", "worker.max_restarts=1", *settings]
     return machine.run(*settings, "--", *script, env=ENV, run_dir=machine.folder / f"run-{len(machine.jobs)}")
 
 

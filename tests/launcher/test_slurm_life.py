@@ -101,6 +101,10 @@ def test_time_limits_budgets_arrays_chains_and_scancel(cluster, tmp_path):
     mute = cluster.wrapped(
         "scontrol", tmp_path / "mute", "$real show job $SLURM_JOB_ID | grep -q JobState=RUNNING && exit 1"
     )
+    # Since 23.02, Slurm also gives the time limit in a variable.
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nunset SLURM_JOB_END_TIME\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    mute["SLURMFLASH_PYTHON"] = str(python)
     surprised = cluster.sbatch(folder, "-N1 -t 1", *QUICK, "--", *SLOW_AT_FIRST, env=mute)
     long = cluster.sbatch(folder, "-N1 -t 1 --array=1", *words, run_dir=folder / "task-%a", env=env)
     array = cluster.sbatch(
