@@ -34,8 +34,10 @@ test: install .venv/frameworks  ## the tests of CI; as root, also those on a rea
 	tests/testbed/versions $(firstword $(VERSIONS))
 	$(BIN)/python -m pytest $(ARGS)
 
-test-quick: install  ## the tests that need no cluster or server, in about a minute
-	$(BIN)/python -m pytest -m 'not slow and not cluster' $(ARGS)
+CORE := tests/agent tests/rendezvous tests/store tests/snapshot/test_simulation.py tests/ckpt/test_checkpointer.py
+
+test-quick: install  ## the core's tests that need no cluster or server, in about a minute
+	$(BIN)/python -m pytest -m 'not slow and not cluster' $(CORE) $(ARGS)
 
 test-frameworks: .venv/frameworks  ## the frameworks' further cases, which take too long for CI
 	tests/testbed/setup
